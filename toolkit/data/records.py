@@ -1,0 +1,44 @@
+"""What a source yields. `place` says where each item came from, such as `train.jsonl:17`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from toolkit.errors import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row of a table, or one JSON object."""
+
+    place: str
+    fields: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class TextPiece:
+    """A stretch of a text file, which is one document and may be larger than memory."""
+
+    place: str
+    text: str
+    ends_document: bool
+
+
+@dataclass(frozen=True, slots=True)
+class TokenPiece:
+    """A stretch of a file that is already tokenised."""
+
+    place: str
+    ids: np.ndarray
+
+
+@dataclass(frozen=True, slots=True)
+class BadRecord:
+    """A row that cannot be used, in a file whose other rows can. `data.on_bad_row` decides its fate."""
+
+    problem: Problem
+
+
+Item = Record | TextPiece | TokenPiece | BadRecord

@@ -1,0 +1,1 @@
+"""Building the model that a recipe describes."""

@@ -1,0 +1,1 @@
+"""Typed recipes and their YAML. Nothing here imports torch."""

@@ -1,0 +1,112 @@
+"""The `training` section."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from toolkit.recipe.section import Section
+
+Interval = Literal["no", "steps", "epoch"]
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+Optimizer = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd", "adagrad", "rmsprop"]
+
+
+class TrainingConfig(Section):
+    """Names and meanings of `transformers.TrainingArguments`, and a few of our own."""
+
+    global_batch_size: PositiveInt = 8
+    """Rows per optimizer step, on any hardware. Gradient accumulation is derived from it."""
+    per_device_train_batch_size: PositiveInt | None = None
+    """The most rows in one forward pass. It changes memory and speed, never the result."""
+    per_device_eval_batch_size: PositiveInt | None = None
+    """The same for evaluation. The default is the training value."""
+    max_steps: PositiveInt | None = None
+    """The length of the run in optimizer steps."""
+    num_train_epochs: PositiveFloat | None = None
+    """The length of the run in passes over the data; 3 when `max_steps` is not given either."""
+
+    learning_rate: PositiveFloat = 5e-5
+    """The peak learning rate."""
+    lr_scheduler_type: Schedule = "linear"
+    """How the learning rate changes after warmup."""
+    lr_scheduler_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The schedule's own settings, such as `{min_lr: 1e-4}` for `cosine_with_min_lr`."""
+    warmup_steps: NonNegativeInt | NonNegativeFloat = 0
+    """Steps of linear warmup, or their share of the run when below 1."""
+    optim: Optimizer = "adamw_torch_fused"
+    """The optimizer."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decay on everything but biases and normalisation weights."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's decay of the gradient average."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's decay of the squared-gradient average."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """AdamW's guard against division by zero."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    neftune_noise_alpha: PositiveFloat | None = None
+    """Add NEFTune noise of this strength to the embeddings while training."""
+    seed: int = Field(42, ge=0, lt=2**32)
+    """Seeds the initial weights, dropout and, unless `data_seed` is given, the data."""
+    data_seed: int | None = Field(None, ge=0, lt=2**32)
+    """Seeds the order of rows and the validation split."""
+
+    bf16: bool | None = None
+    """Compute in bfloat16. The default is true where the device has it natively."""
+    tf32: bool | None = None
+    """Let fp32 matrix products use TF32 on GPUs that have it. The default follows `bf16`."""
+    torch_compile: bool = False
+    """Compile the model's blocks."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, which saves memory and costs time."""
+    use_cpu: bool = False
+    """Train on the CPU even where there is a GPU."""
+    full_determinism: bool = False
+    """Use deterministic kernels alone, so that a GPU run repeats bit for bit."""
+    torch_empty_cache_steps: PositiveInt | None = None
+    """Release the device's cached memory every so many steps."""
+    dataloader_num_workers: NonNegativeInt = 0
+    """Processes that read batches ahead."""
+    dataloader_pin_memory: bool = True
+    """Pin batches in memory for a faster copy to a GPU."""
+
+    logging_strategy: Interval = "steps"
+    """When a line is added to `metrics.jsonl`. The last step is always logged."""
+    logging_steps: PositiveInt = 10
+    """Steps between logs. The loss logged is the mean over the label tokens since the last log."""
+    logging_first_step: bool = True
+    """Log step 1 too."""
+    disable_tqdm: bool = False
+    """Print plain lines instead of a progress bar, as happens without a terminal."""
+
+    eval_strategy: Interval | None = None
+    """When to measure the validation loss. By default: every `eval_steps` if given, and after the last step."""
+    eval_steps: PositiveInt | None = None
+    """Steps between evaluations."""
+    eval_on_start: bool = False
+    """Evaluate before the first step too."""
+    eval_delay: NonNegativeInt = 0
+    """Steps, or epochs under `eval_strategy: epoch`, before evaluations begin."""
+
+    save_strategy: Interval | None = None
+    """When to save a checkpoint. A run always saves when it pauses and when it ends."""
+    save_steps: PositiveInt | None = None
+    """Steps between checkpoints."""
+    save_total_limit: PositiveInt | None = None
+    """How many of the newest checkpoints to keep. The default keeps all."""
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed

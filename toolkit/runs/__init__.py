@@ -1,0 +1,1 @@
+"""The run folder, on any fsspec filesystem. Nothing here imports torch."""

@@ -1,0 +1,46 @@
+"""Local paths and URLs behind one fsspec interface."""
+
+import os
+import re
+from pathlib import Path
+
+import fsspec
+
+from toolkit.errors import InputError
+from toolkit.extras import require_extra
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_EXTRAS = {"s3": "s3", "gs": "gcs", "http": None, "https": None}
+
+
+def is_url(location: str) -> bool:
+    return _SCHEME.match(location) is not None
+
+
+def without_secrets(text: str) -> str:
+    """`text` with the password and query of each URL hidden: signed URLs carry their keys there."""
+    text = re.sub(r"(?<=://)[^/@\s]+@", "***@", text)
+    return re.sub(r"(https?://[^\s?]+)\?[^\s'\"]+", r"\1?***", text)
+
+
+def open_filesystem(location: str, place: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The filesystem of `location`, which the setting at `place` names, and the path within it."""
+    match = _SCHEME.match(location)
+    if match is None:
+        return fsspec.filesystem("file", auto_mkdir=True), str(Path(location).absolute())
+    scheme = match[1]
+    if scheme not in _EXTRAS:
+        raise InputError(place, f"{scheme}:// is not a known kind of storage.", "Use a path, s3://, gs:// or https://.")
+    if extra := _EXTRAS[scheme]:
+        require_extra(extra, place)
+    # Other processes write to the same folders, so a remembered listing would be stale.
+    filesystem = fsspec.filesystem(scheme, use_listings_cache=False)
+    return filesystem, location if extra is None else location[match.end() :].rstrip("/")
+
+
+def local_cache() -> Path:
+    """This machine's folder for downloads and prepared tokens."""
+    configured = os.environ.get("TOOLKIT_CACHE", "")
+    if configured and not is_url(configured):
+        return Path(configured).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "toolkit"

@@ -1,0 +1,1 @@
+"""The Trainer subclass, its loss, its batches and its callbacks."""

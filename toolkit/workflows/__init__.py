@@ -1,0 +1,1 @@
+"""The commands as functions: each composes the layers below and reads top to bottom."""

@@ -1,0 +1,15 @@
+"""Settings that have to be in place before transformers is imported."""
+
+import logging
+import os
+
+
+def calm_libraries() -> None:
+    """Keep imports from fetching code and from printing what concerns nobody."""
+    # Otherwise from_pretrained downloads kernels from the Hub and runs them, which also fails on offline nodes.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    # Our own messages cover what matters in its warnings, such as weights that are missing.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # transformers imports torchao wherever it is installed, and that import complains about CUDA kernels and enums.
+    logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())

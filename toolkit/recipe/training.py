@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from toolkit.recipe.duration import Duration
 from toolkit.recipe.section import Section
 
 Interval = Literal["no", "steps", "epoch"]
@@ -99,13 +100,21 @@ class TrainingConfig(Section):
     """Evaluate before the first step too."""
     eval_delay: NonNegativeInt = 0
     """Steps, or epochs under `eval_strategy: epoch`, before evaluations begin."""
+    early_stopping_patience: PositiveInt | None = None
+    """Finish after this many evaluations in a row without a new lowest validation loss."""
+    load_best_model_at_end: bool = False
+    """Make the step with the lowest validation loss the result, rather than the last step."""
 
     save_strategy: Interval | None = None
     """When to save a checkpoint. A run always saves when it pauses and when it ends."""
     save_steps: PositiveInt | None = None
     """Steps between checkpoints."""
+    save_every: Duration | None = None
+    """Time between checkpoints, such as `15min`, which is the default when nothing else says when to save."""
+    keep_every_steps: PositiveInt | None = None
+    """Save at each multiple of this step, and never remove those checkpoints."""
     save_total_limit: PositiveInt | None = None
-    """How many of the newest checkpoints to keep. The default keeps all."""
+    """How many of the newest checkpoints to keep, besides the best: all, or 2 when nothing says when to save."""
 
     @property
     def order_seed(self) -> int:

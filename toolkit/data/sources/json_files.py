@@ -8,7 +8,8 @@ from typing import TextIO
 from toolkit.data.records import Item
 from toolkit.data.sources.json_values import typed_decoder
 from toolkit.data.sources.parts import Part
-from toolkit.data.sources.streams import CHUNK, bounded_lines, open_text
+from toolkit.data.sources.stores.base import CHUNK
+from toolkit.data.sources.streams import bounded_lines, open_text
 from toolkit.data.sources.values import MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LARGE, bad_record, make_record
 from toolkit.errors import InputError
 

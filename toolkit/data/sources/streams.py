@@ -9,15 +9,17 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO, TextIO
+
+import pyarrow
 
 from toolkit.data.sources.formats import is_named_compressed
 from toolkit.data.sources.parts import Part
+from toolkit.data.sources.repositories import HUB_FILES, open_hub_file
+from toolkit.data.sources.stores import store_of
+from toolkit.data.sources.stores.base import CHUNK
 from toolkit.data.sources.values import MAX_RECORD_CHARACTERS
 from toolkit.errors import InputError
-
-CHUNK = 1 << 20
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -30,8 +32,10 @@ _MARKS = {
 
 @contextmanager
 def open_bytes(part: Part) -> Iterator[io.BufferedReader]:
+    on_hub = part.location.startswith(HUB_FILES)
+    stored = open_hub_file(part.location) if on_hub else store_of(part.location, part.label).open(part.location)
     try:
-        with Path(part.location).open("rb") as stored:
+        with stored:
             yield _unpacked(stored, part)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(
@@ -39,6 +43,9 @@ def open_bytes(part: Part) -> Iterator[io.BufferedReader]:
             f"The file cannot be read to its end: {error}.",
             "If it is truncated or damaged, copy or download it again.",
         ) from None
+    # Otherwise the tokens of new content would be stored under the fingerprint of the old. A commit cannot change.
+    if not on_hub and store_of(part.location, part.label).describe(part.location).version != part.version:
+        raise InputError(part.label, "The file changed while it was in use.", "Run again once it is complete.")
 
 
 def _unpacked(stored: Any, part: Part) -> io.BufferedReader:
@@ -50,8 +57,6 @@ def _unpacked(stored: Any, part: Part) -> io.BufferedReader:
     if head.startswith(b"\x1f\x8b"):
         unpacked = gzip.GzipFile(fileobj=stored)
     elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
-        import pyarrow
-
         # Unlike the reader of the zstandard package, this one notices a truncated file.
         unpacked = pyarrow.CompressedInputStream(stored, "zstd")
     elif re.match(rb"BZh[1-9]1AY&SY", head):
@@ -60,10 +65,10 @@ def _unpacked(stored: Any, part: Part) -> io.BufferedReader:
         unpacked = lzma.LZMAFile(stored)  # noqa: SIM115
     else:
         return stored
-    return io.BufferedReader(Forward(unpacked), CHUNK)
+    return io.BufferedReader(_Forward(unpacked), CHUNK)
 
 
-class Forward(io.RawIOBase):
+class _Forward(io.RawIOBase):
     """Lets anything with a `read` be buffered, and tells readers that it cannot seek."""
 
     def __init__(self, source: BinaryIO) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from toolkit.data.records import TextPiece
 from toolkit.data.sources.parts import Part
-from toolkit.data.sources.streams import CHUNK, open_text
+from toolkit.data.sources.stores.base import CHUNK
+from toolkit.data.sources.streams import open_text
 from toolkit.data.sources.values import explain_invalid_character, find_invalid_character
 from toolkit.errors import InputError
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from toolkit.data.records import TokenPiece
 from toolkit.data.sources.parts import Part
-from toolkit.data.sources.streams import CHUNK, open_bytes
+from toolkit.data.sources.stores.base import CHUNK
+from toolkit.data.sources.streams import open_bytes
 from toolkit.errors import InputError
 
 

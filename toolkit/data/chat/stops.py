@@ -1,0 +1,32 @@
+"""The tokens at which generation should stop."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from toolkit.data.chat.frame import MARK, QUESTION, find_frame, token_pattern
+from toolkit.data.chat.template import ChatTemplate
+from toolkit.data.shapes.values import RowError
+from toolkit.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def stop_token_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """EOS, then the tokens with which the chat template ends an answer and a tool call, where those differ."""
+    tokens = [tokenizer.eos_token]
+    # A template that cannot be trained with is refused where it is used; pretraining only carries it along.
+    with suppress(InputError, RowError):
+        tokens.append(find_frame(ChatTemplate(tokenizer)).end_token)
+        tokens.append(_tool_call_end(ChatTemplate(tokenizer, with_tools=True)))
+    return tokenizer.convert_tokens_to_ids([token for token in dict.fromkeys(tokens) if token])
+
+
+def _tool_call_end(template: ChatTemplate) -> str | None:
+    call = {"type": "function", "id": "call00000", "function": {"name": MARK, "arguments": {}}}
+    tool = {"name": MARK, "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+    messages = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    text = template.render(messages, [{"type": "function", "function": tool}])
+    turn = text.removesuffix(find_frame(template).tail).rstrip()
+    tokens = token_pattern(template.tokenizer.get_added_vocab()).finditer(turn)
+    return next((token[0] for token in tokens if token.end() == len(turn) and MARK in turn), None)

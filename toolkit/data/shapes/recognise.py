@@ -1,0 +1,109 @@
+"""From a record to a document, a completion or a conversation."""
+
+from typing import Any
+
+from toolkit.data.records import BadRecord, Record
+from toolkit.data.shapes.columns import ALPACA, COMPLETION, TEXT, ColumnsError, find_shape
+from toolkit.data.shapes.kinds import Completion, Conversation, Document
+from toolkit.data.shapes.messages import is_padded, read_message, read_tools
+from toolkit.data.shapes.values import RowError, as_list, as_text, is_blank
+from toolkit.errors import InputError
+from toolkit.recipe.source import Source
+
+
+def recognise(record: Record, source: Source, task: str) -> Document | Completion | Conversation | BadRecord:
+    """What `record` is. A fault of the row gives a `BadRecord`; a fault of its file raises `InputError`."""
+    try:
+        shape, columns = find_shape(tuple(record.fields), tuple(source.columns.items()), task)
+        if shape is TEXT:
+            return Document(record.place, as_text(record.fields[columns["text"]], f"`{columns['text']}`"))
+        row = _Row(record, columns)
+        item = row.completion() if shape is COMPLETION else row.alpaca() if shape is ALPACA else row.chat()
+        if task == "sft":
+            _require_answers(Conversation.of(item))
+    except ColumnsError as error:
+        raise InputError(record.place, error.cause, error.remedy) from error
+    except RowError as error:
+        return error.at(record.place)
+    return item
+
+
+class _Row:
+    """A record whose cells are known by the part they play."""
+
+    def __init__(self, record: Record, columns: dict[str, str]) -> None:
+        self._place = record.place
+        self._cells = {part: record.fields[column] for part, column in columns.items()}
+        self._names = {part: f"`{column}`" for part, column in columns.items()}
+
+    def completion(self) -> Completion | Conversation:
+        if not any(isinstance(self._cells[part], list | tuple) for part in COMPLETION.required):
+            return self._exchange(self._text("prompt"), self._text("completion"))
+        prompt, completion = self._turns("prompt", "user"), self._turns("completion", "assistant")
+        return self._conversation(prompt + completion, context=len(prompt))
+
+    def alpaca(self) -> Completion | Conversation:
+        paragraphs = [self._text("instruction"), self._optional_text("input")]
+        history = []
+        for pair in as_list(self._cells.get("history"), "the history"):
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise RowError("the history is not a list of pairs.", 'Write it as [["question", "answer"], ...].')
+            history += _pair_of_turns(*pair)
+        prompt, completion = "\n\n".join(filter(None, paragraphs)), self._text("output")
+        if history:
+            return self._conversation(history + _pair_of_turns(prompt, completion))
+        return self._exchange(prompt, completion)
+
+    def chat(self) -> Conversation:
+        return self._conversation(self._list("messages"))
+
+    def _exchange(self, prompt: str, completion: str) -> Completion | Conversation:
+        if is_blank(self._cells.get("system")) and is_blank(self._cells.get("tools")):
+            return Completion(self._place, prompt, completion)
+        return self._conversation(_pair_of_turns(prompt, completion))
+
+    def _conversation(self, turns: list[Any], context: int = 0) -> Conversation:
+        """The first `context` turns are not trained."""
+        padded = is_padded(turns)
+        messages = [read_message(turn, f"turn {number}", padded) for number, turn in enumerate(turns, 1)]
+        if system := self._optional_text("system"):
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+                context += 1
+            elif messages[0]["content"] != system:
+                raise RowError(f"{self._names['system']} and turn 1 give different system prompts.", "Keep one.")
+        weights = [message.pop("weight", 1) for message in messages]
+        if any(weight not in (0, 1) for weight in weights):
+            raise RowError("a turn has a `weight` other than 0 or 1.", "Use 0 to leave a turn untrained, or 1.")
+        untrained = frozenset(index for index, weight in enumerate(weights) if index < context or weight == 0)
+        return Conversation(self._place, messages, read_tools(self._cells.get("tools"), padded), untrained)
+
+    def _turns(self, part: str, role: str) -> list[Any]:
+        if isinstance(self._cells[part], list | tuple):
+            return self._list(part)
+        return [{"role": role, "content": self._text(part)}]
+
+    def _list(self, part: str) -> list[Any]:
+        if turns := as_list(self._cells[part], self._names[part]):
+            return turns
+        raise RowError(f"{self._names[part]} holds no messages.", "Give it some, or remove the row.")
+
+    def _text(self, part: str) -> str:
+        return as_text(self._cells[part], self._names[part])
+
+    def _optional_text(self, part: str) -> str:
+        return "" if is_blank(self._cells.get(part)) else self._text(part)
+
+
+def _pair_of_turns(question: Any, answer: Any) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _require_answers(conversation: Conversation) -> None:
+    for index in conversation.answers:
+        message = conversation.messages[index]
+        if "tool_calls" not in message and is_blank(message["content"]):
+            raise RowError(
+                f"the answer (turn {index + 1}) is empty, which would teach the model to say nothing.",
+                "Write the answer, or remove the row.",
+            )

@@ -30,6 +30,6 @@ class Alphabet:
     def require(self, text: str) -> None:
         if missing := self.missing(text):
             raise RowError(
-                f"the character tokenizer has no token for {', '.join(map(repr, missing[:10]))}.",
+                f"The character tokenizer has no token for {', '.join(map(repr, missing[:10]))}.",
                 "Remove those characters, or list them in `tokenizer.add_tokens`.",
             )

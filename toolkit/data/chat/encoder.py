@@ -82,13 +82,13 @@ class ChatEncoder:
             at_inference = self._tokenizer.apply_chat_template(conversation.messages, conversation.tools)["input_ids"]
             if at_inference != self._tokenize([text])[0].ids:
                 raise RowError(
-                    f"the text contains the token {token[0]}, which this tokenizer escapes at inference.",
+                    f"The text contains the token {token[0]}, which this tokenizer escapes at inference.",
                     "Remove it from the text.",
                 )
         if not self._has_warned and (token := self._special_token.search(typed)):
             self._has_warned = True
             warn(
-                f"{conversation.place}: the text contains {token[0]}, which the model will see as that special token. "
+                f"{conversation.place}: The text contains {token[0]}, which the model will see as that special token. "
                 "The chat template already writes the tokens around each turn. Further rows like it are not listed."
             )
 

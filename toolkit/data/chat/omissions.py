@@ -48,4 +48,4 @@ def require_all_shown(template: ChatTemplate, conversation: Conversation) -> Non
     text = template.render(messages, tools or None)
     for placeholder, part in parts.items():
         if placeholder not in text:
-            raise RowError(f"the chat template leaves out {part}.", f"Remove that from the data, or {USE_ANOTHER}.")
+            raise RowError(f"The chat template leaves out {part}.", f"Remove that from the data, or {USE_ANOTHER}.")

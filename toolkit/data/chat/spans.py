@@ -24,19 +24,19 @@ def answer_span(template: ChatTemplate, frame: Frame, conversation: Conversation
 
     if not answered.startswith(prompt) or len(answered) == len(prompt):
         raise RowError(
-            f"the chat template prompts for turn {index + 1} with other text than it writes before that turn once it "
+            f"The chat template prompts for turn {index + 1} with other text than it writes before that turn once it "
             "is answered, so training would not match inference.",
             f"Set `{TEMPLATE_KEY}` to a template whose generation prompt is the start of the answered turn.",
         )
     if not text.startswith(answered):
         raise RowError(
-            f"the chat template rewrites the conversation up to turn {index + 1} once later turns follow, "
+            f"The chat template rewrites the conversation up to turn {index + 1} once later turns follow, "
             "so training would not match inference.",
             f"Give each answer a row of its own, with the turns before it as a `prompt` list, or {USE_ANOTHER}.",
         )
     if not _contains(answered, messages[index].get("content", "")):
         raise RowError(
-            f"the chat template drops or alters part of turn {index + 1}, so it would not be trained as written.",
+            f"The chat template drops or alters part of turn {index + 1}, so it would not be trained as written.",
             f"Remove that part from the turn, or {USE_ANOTHER}.",
         )
     return len(prompt), len(answered)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from toolkit.data.chat.frame import MARK, QUESTION, find_frame, token_pattern
+from toolkit.data.chat.frame import MARK, QUESTION, TOOL, find_frame, token_pattern
 from toolkit.data.chat.template import ChatTemplate
 from toolkit.data.shapes.values import RowError
 from toolkit.errors import InputError
@@ -24,9 +24,8 @@ def stop_token_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
 
 def _tool_call_end(template: ChatTemplate) -> str | None:
     call = {"type": "function", "id": "call00000", "function": {"name": MARK, "arguments": {}}}
-    tool = {"name": MARK, "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
     messages = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
-    text = template.render(messages, [{"type": "function", "function": tool}])
+    text = template.render(messages, [TOOL])
     turn = text.removesuffix(find_frame(template).tail).rstrip()
     tokens = token_pattern(template.tokenizer.get_added_vocab()).finditer(turn)
     return next((token[0] for token in tokens if token.end() == len(turn) and MARK in turn), None)

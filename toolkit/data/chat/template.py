@@ -27,7 +27,7 @@ def pin_date(source: str) -> str:
     if re.search(r"\bstrftime_now\s*\(", pinned):
         raise InputError(
             TEMPLATE_KEY,
-            "the chat template reads the clock with a computed format, so the data would change from day to day.",
+            "The chat template reads the clock with a computed format, so the data would change from day to day.",
             "Give a copy of the template that calls `strftime_now` with a literal format, or not at all.",
         )
     return pinned
@@ -44,7 +44,7 @@ class ChatTemplate:
         try:
             self._source = pin_date(tokenizer.get_chat_template(tools=[] if with_tools else None))
         except ValueError as error:
-            cause = "the tokenizer has several chat templates, and none is the default."
+            cause = "The tokenizer has several chat templates, and none is the default."
             raise InputError(TEMPLATE_KEY, cause, "Set this key to the file of one of them.") from error
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
@@ -54,10 +54,10 @@ class ChatTemplate:
                 messages, tools=tools, chat_template=self._source, add_generation_prompt=prompt, tokenize=False
             )
         except TemplateSyntaxError as error:
-            cause = f"line {error.lineno} of the chat template is not valid Jinja: {_sentence(error.message)}"
+            cause = f"Line {error.lineno} of the chat template is not valid Jinja: {_sentence(error.message)}"
             raise InputError(TEMPLATE_KEY, cause, "Correct the template.") from error
         except Exception as error:  # A template is a program, and can fail in any way.
-            cause = f"the chat template rejects the conversation: {_sentence(error)}"
+            cause = f"The chat template rejects the conversation: {_sentence(error)}"
             raise RowError(cause, f"Change the conversation, or {USE_ANOTHER}.") from error
 
 

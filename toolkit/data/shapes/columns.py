@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 
 from toolkit.data.shapes.values import RowError
+from toolkit.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,14 @@ _MAP_THEM = "Say which column plays which part, as in `columns: {prompt: questio
 
 
 class ColumnsError(RowError):
-    """Columns that are wrong for a whole file, rather than short in one row."""
+    """Columns that fit no shape, or several."""
+
+    def in_file(self, place: str) -> InputError:
+        return InputError(place, self.cause, self.remedy)
+
+
+class MissingColumnError(ColumnsError):
+    """A row has some of the columns that it needs, so it may be the only one that lacks the others."""
 
 
 @lru_cache(maxsize=1024)
@@ -46,7 +54,7 @@ def find_shape(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...], tas
     if len(complete) > 1:
         choices = [", ".join(f"{part}: {candidates(part)[0]}" for part in shape.required) for shape in complete]
         raise ColumnsError(
-            f"the columns {_listed(names)} fit more than one shape.",
+            f"The columns {_listed(names)} fit more than one shape.",
             "Choose with " + " or ".join(f"`columns: {{{choice}}}`" for choice in choices) + ".",
         )
     if complete:
@@ -54,17 +62,17 @@ def find_shape(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...], tas
     for shape in shapes:
         if any(map(candidates, shape.required)):
             missing = next(part for part in shape.required if not candidates(part))
-            raise RowError(
-                f"the row has no `{missing}`; its columns are {_listed(names)}.",
+            raise MissingColumnError(
+                f"The row has no `{missing}`; its columns are {_listed(names)}.",
                 f"Add it, or name the column that holds it with `columns: {{{missing}: NAME}}`.",
             )
     if not names:
-        raise RowError("the row has no columns.", "Remove it.")
+        raise MissingColumnError("The row has no columns.", "Remove it.")
     if task == "sft" and _named(names, "text"):
-        raise _plain_text_in_sft()
+        raise plain_text_in_sft()
     needed = "; ".join(" and ".join(shape.required) for shape in shapes)
     remedy = "Say which column holds the text, as in `columns: {text: NAME}`." if TEXT in shapes else _MAP_THEM
-    raise ColumnsError(f"the columns {_listed(names)} fit none of the known shapes ({needed}).", remedy)
+    raise ColumnsError(f"The columns {_listed(names)} fit none of the known shapes ({needed}).", remedy)
 
 
 def _shapes_allowed_by(mapping: dict[str, str], task: str) -> list[Shape]:
@@ -78,13 +86,13 @@ def _shapes_allowed_by(mapping: dict[str, str], task: str) -> list[Shape]:
             remedy = f"Did you mean `{nearest[0]}`?"
         else:
             remedy = f"The parts are {_listed(parts)}."
-        raise ColumnsError(f"the source's `columns` names `{part}`, which is not a part of any shape.", remedy)
+        raise ColumnsError(f"The source's `columns` names `{part}`, which is not a part of any shape.", remedy)
     if task == "sft" and "text" in mapping:
-        raise _plain_text_in_sft()
+        raise plain_text_in_sft()
     shapes = [shape for shape in _SHAPES if set(mapping) <= set(shape.parts) and (shape, task) != (TEXT, "sft")]
     if not shapes:
         raise ColumnsError(
-            f"the source's `columns` mixes parts of different shapes: {_listed(mapping)}.",
+            f"The source's `columns` mixes parts of different shapes: {_listed(mapping)}.",
             "Use the parts of one shape: " + "; ".join(", ".join(shape.parts) for shape in _SHAPES) + ".",
         )
     return shapes
@@ -94,15 +102,15 @@ def _mapped_columns(names: tuple[str, ...], mapping: dict[str, str]) -> dict[str
     found = {part: [column] if column in names else _named(names, column) for part, column in mapping.items()}
     mapped = {part: _only(columns, part) for part, columns in found.items() if columns}
     if len(set(mapped.values())) < len(mapped):
-        raise ColumnsError("the source's `columns` gives one column to two parts.", "Give each part its own column.")
+        raise ColumnsError("The source's `columns` gives one column to two parts.", "Give each part its own column.")
     for part, column in mapping.items():
         if part in mapped:
             continue
-        cause = f"the source's `columns` takes the {part} from `{column}`, but the columns are {_listed(names)}."
+        cause = f"The source's `columns` takes the {part} from `{column}`, but the columns are {_listed(names)}."
         if nearest := get_close_matches(column, [str(name) for name in names if name not in mapped.values()], n=1):
             raise ColumnsError(cause, f"Did you mean `{nearest[0]}`?")
-        # A row that has some of the mapped columns may be the only one that lacks the others.
-        raise (RowError if mapped or not names else ColumnsError)(cause, "Correct `columns`, or add the column.")
+        kind = MissingColumnError if mapped or not names else ColumnsError
+        raise kind(cause, "Correct `columns`, or add the column.")
     return mapped
 
 
@@ -114,16 +122,16 @@ def _named(names: Iterable[str], *wanted: str) -> list[str]:
 def _only(columns: list[str], part: str) -> str:
     if len(columns) > 1:
         raise ColumnsError(
-            f"each of the columns {_listed(columns)} could be the {part}.",
+            f"Each of the columns {_listed(columns)} could be the {part}.",
             f"Choose one, as in `columns: {{{part}: {columns[0]}}}`.",
         )
     return columns[0]
 
 
-def _plain_text_in_sft() -> ColumnsError:
+def plain_text_in_sft() -> ColumnsError:
     return ColumnsError(
-        "this is plain text, and `task: sft` needs to know which part is the answer.",
-        f"Use `task: pretrain` to train on every token. Otherwise: {_MAP_THEM}",
+        "This is plain text, and `task: sft` needs to know which part is the answer.",
+        "Use `task: pretrain` to train on every token, or give rows with a `prompt` and a `completion`, or `messages`.",
     )
 
 

@@ -1,28 +1,81 @@
 """From a record to a document, a completion or a conversation."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from toolkit.data.records import BadRecord, Record
-from toolkit.data.shapes.columns import ALPACA, COMPLETION, TEXT, ColumnsError, find_shape
+from toolkit.data.records import BadRecord, Item, Record, TextPiece, TokenPiece
+from toolkit.data.shapes.columns import (
+    ALPACA,
+    COMPLETION,
+    TEXT,
+    ColumnsError,
+    MissingColumnError,
+    find_shape,
+    plain_text_in_sft,
+)
 from toolkit.data.shapes.kinds import Completion, Conversation, Document
 from toolkit.data.shapes.messages import is_padded, read_message, read_tools
 from toolkit.data.shapes.values import RowError, as_list, as_text, is_blank
 from toolkit.errors import InputError
 from toolkit.recipe.source import Source
 
+Recognised = Document | Completion | Conversation | BadRecord
 
-def recognise(record: Record, source: Source, task: str) -> Document | Completion | Conversation | BadRecord:
-    """What `record` is. A fault of the row gives a `BadRecord`; a fault of its file raises `InputError`."""
+_ROWS_TO_JUDGE_A_FILE = 100
+
+
+def recognise_all(items: Iterable[Item], source: Source, task: str) -> Iterator[Recognised | TextPiece | TokenPiece]:
+    """The items of one file, in order, with each record recognised.
+
+    Wrong columns are a fault of the file, and raise `InputError`, if none of its first rows has right ones.
+    Otherwise they are a fault of the row.
+    """
+    doubtful: list[BadRecord] = []
+    file_fault: InputError | None = None
+    has_shape = False
+    for item in items:
+        found: Recognised | TextPiece | TokenPiece
+        if isinstance(item, Record):
+            try:
+                found, has_shape = _recognise(item, source, task), True
+            except ColumnsError as error:
+                found = error.at(item.place)
+                file_fault = file_fault or error.in_file(item.place)
+        elif task == "sft" and not isinstance(item, BadRecord):
+            raise plain_text_in_sft().in_file(item.place)
+        else:
+            found = item
+        if file_fault and not has_shape and isinstance(found, BadRecord):
+            doubtful.append(found)
+            if len(doubtful) == _ROWS_TO_JUDGE_A_FILE:
+                break
+        else:
+            yield from doubtful
+            doubtful.clear()
+            yield found
+    if file_fault and not has_shape:
+        raise file_fault
+
+
+def recognise(record: Record, source: Source, task: str) -> Recognised:
+    """What one record is, judged alone: columns that fit nothing raise `InputError`, as a fault of its file."""
     try:
-        shape, columns = find_shape(tuple(record.fields), tuple(source.columns.items()), task)
+        return _recognise(record, source, task)
+    except MissingColumnError as error:
+        return error.at(record.place)
+    except ColumnsError as error:
+        raise error.in_file(record.place) from error
+
+
+def _recognise(record: Record, source: Source, task: str) -> Recognised:
+    shape, columns = find_shape(tuple(record.fields), tuple(source.columns.items()), task)
+    try:
         if shape is TEXT:
             return Document(record.place, as_text(record.fields[columns["text"]], f"`{columns['text']}`"))
         row = _Row(record, columns)
         item = row.completion() if shape is COMPLETION else row.alpaca() if shape is ALPACA else row.chat()
         if task == "sft":
             _require_answers(Conversation.of(item))
-    except ColumnsError as error:
-        raise InputError(record.place, error.cause, error.remedy) from error
     except RowError as error:
         return error.at(record.place)
     return item
@@ -47,7 +100,7 @@ class _Row:
         history = []
         for pair in as_list(self._cells.get("history"), "the history"):
             if not isinstance(pair, list | tuple) or len(pair) != 2:
-                raise RowError("the history is not a list of pairs.", 'Write it as [["question", "answer"], ...].')
+                raise RowError("The history is not a list of pairs.", 'Write it as [["question", "answer"], ...].')
             history += _pair_of_turns(*pair)
         prompt, completion = "\n\n".join(filter(None, paragraphs)), self._text("output")
         if history:
@@ -74,7 +127,7 @@ class _Row:
                 raise RowError(f"{self._names['system']} and turn 1 give different system prompts.", "Keep one.")
         weights = [message.pop("weight", 1) for message in messages]
         if any(weight not in (0, 1) for weight in weights):
-            raise RowError("a turn has a `weight` other than 0 or 1.", "Use 0 to leave a turn untrained, or 1.")
+            raise RowError("A turn has a `weight` other than 0 or 1.", "Use 0 to leave a turn untrained, or 1.")
         untrained = frozenset(index for index, weight in enumerate(weights) if index < context or weight == 0)
         return Conversation(self._place, messages, read_tools(self._cells.get("tools"), padded), untrained)
 
@@ -104,6 +157,6 @@ def _require_answers(conversation: Conversation) -> None:
         message = conversation.messages[index]
         if "tool_calls" not in message and is_blank(message["content"]):
             raise RowError(
-                f"the answer (turn {index + 1}) is empty, which would teach the model to say nothing.",
+                f"The answer (turn {index + 1}) is empty, which would teach the model to say nothing.",
                 "Write the answer, or remove the row.",
             )

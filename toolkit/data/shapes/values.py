@@ -13,11 +13,11 @@ from toolkit.errors import Problem
 
 
 class RowError(Exception):
-    """A fault of one row, raised where the row's place is not known."""
+    """A fault of one row, raised where the row's place is not known. A cause may start with the name of a cell."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
+        self.cause, self.remedy = cause[:1].upper() + cause[1:], remedy
 
     def at(self, place: str) -> BadRecord:
         return BadRecord(Problem(place, self.cause, self.remedy))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from toolkit.data.chat.template import ChatTemplate
-from toolkit.data.records import BadRecord, Item, Record, TextPiece, TokenPiece
-from toolkit.data.shapes import Completion, Conversation, Document, recognise
+from toolkit.data.records import BadRecord, TextPiece, TokenPiece
+from toolkit.data.shapes import Completion, Conversation, Document, recognise_all
 from toolkit.data.shapes.values import RowError
 from toolkit.data.sources import ResolvedSource, read
 from toolkit.errors import InputError
@@ -22,10 +23,8 @@ def stream_text(
     """All the text that the model will see, with conversations as the template of `renderer` writes them."""
     templates = {with_tools: ChatTemplate(renderer, with_tools=with_tools) for with_tools in (False, True)}
     for resolved in sources:
-        for item in (item for part in resolved.parts for item in read(part)):
-            found: Item | Document | Completion | Conversation = item
-            if isinstance(item, Record):
-                found = recognise(item, resolved.source, recipe.task)
+        files = (recognise_all(read(part), resolved.source, recipe.task) for part in resolved.parts)
+        for found in chain.from_iterable(files):
             if isinstance(found, TextPiece | Document):
                 yield found.text
             elif isinstance(found, Completion | Conversation):
@@ -35,7 +34,7 @@ def stream_text(
             elif isinstance(found, TokenPiece):
                 raise InputError(
                     resolved.place,
-                    "this source holds token ids, and `tokenizer.train` needs text to learn from.",
+                    "This source holds token ids, and `tokenizer.train` needs text to learn from.",
                     "Set `tokenizer.name` to the tokenizer that made the file instead.",
                 )
             elif isinstance(found, BadRecord) and recipe.data.on_bad_row == "error":

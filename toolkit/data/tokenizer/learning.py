@@ -37,7 +37,7 @@ def learn_tokenizer(recipe: Recipe, template: str | None) -> "PreTrainedTokenize
     if kind == "bpe" and not _SMALLEST_BPE <= (vocab_size or 0) <= _LARGEST_BPE:
         raise InputError(
             "tokenizer.vocab_size",
-            f"a BPE vocabulary needs a size from {_SMALLEST_BPE} (every byte, and EOS) to {_LARGEST_BPE:,}.",
+            f"A BPE vocabulary needs a size from {_SMALLEST_BPE} (every byte, and EOS) to {_LARGEST_BPE:,}.",
             "Set one, such as 8192.",
         )
     sources = _sources(recipe)
@@ -58,7 +58,7 @@ def learn_tokenizer(recipe: Recipe, template: str | None) -> "PreTrainedTokenize
     )
     tokenizer = _wrap(_cached(local_cache() / "tokenizers" / f"{key}.json", learn))
     if kind == "bpe" and len(tokenizer) != vocab_size:
-        warn(f"tokenizer.vocab_size: the data yields only {len(tokenizer):,} tokens, not {vocab_size:,}.")
+        warn(f"tokenizer.vocab_size: The data yields only {len(tokenizer):,} tokens, not {vocab_size:,}.")
     return tokenizer
 
 

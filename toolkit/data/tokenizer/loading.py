@@ -27,14 +27,9 @@ def load_tokenizer(recipe: Recipe) -> "PreTrainedTokenizerBase":
         tokenizer = learn_tokenizer(recipe, template)
     elif settings.name:
         tokenizer = _load_pretrained(settings.name, settings.revision, "tokenizer.name")
-    elif recipe.model.name:
-        tokenizer = _load_pretrained(recipe.model.name, recipe.model.revision, "model.name")
     else:
-        raise InputError(
-            "tokenizer",
-            "a model built from scratch has no tokenizer of its own.",
-            "Set `tokenizer.name` to take one, or `tokenizer.train` to learn one from the data.",
-        )
+        assert recipe.model.name, "Loading a recipe refuses a model from scratch that is given no tokenizer."
+        tokenizer = _load_pretrained(recipe.model.name, recipe.model.revision, "model.name")
 
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": END_OF_TEXT})
@@ -59,12 +54,12 @@ def _load_pretrained(name: str, revision: str | None, place: str) -> "PreTrained
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain exceptions on a damaged file.
         if "trust_remote_code" in str(error):
-            cause = f"the tokenizer of {name} needs code from its repository, and such code is never run."
+            cause = f"The tokenizer of {name} needs code from its repository, and such code is never run."
         else:
-            cause = f"no tokenizer can be loaded from {name}: {' '.join(str(error).split())}"
+            cause = f"No tokenizer can be loaded from {name}: {' '.join(str(error).split())}"
         raise InputError(place, cause, _NAME_ANOTHER) from error
     if not isinstance(tokenizer, TokenizersBackend):
-        cause = f"the tokenizer of {name} is a {type(tokenizer).__name__}, which the tokenizers library does not run."
+        cause = f"The tokenizer of {name} is a {type(tokenizer).__name__}, which the tokenizers library does not run."
         raise InputError(place, cause, _NAME_ANOTHER)
     # Given a config.json alone, transformers makes up a tokenizer with nothing but special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
@@ -79,12 +74,12 @@ def _add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: list[str]) -> None
     for index, token in enumerate(tokens):
         place = f"tokenizer.add_tokens[{index}]"
         if not token:
-            raise InputError(place, "the token is empty.", "Remove it.")
+            raise InputError(place, "The token is empty.", "Remove it.")
         decoded = tokenizer.decode(tokenizer.convert_tokens_to_ids([token]), clean_up_tokenization_spaces=False)
         if decoded.strip() != token.strip():
             raise InputError(
                 place,
-                f"this tokenizer would decode the token {token!r} as {decoded!r}.",
+                f"This tokenizer would decode the token {token!r} as {decoded!r}.",
                 "Spell the token in ASCII, or leave it to be split like other text.",
             )
 

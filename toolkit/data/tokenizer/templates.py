@@ -1,6 +1,5 @@
 """Giving a tokenizer its chat template."""
 
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from toolkit.data.chat.builtin import BUILTIN_TEMPLATES, DEFAULT_TEMPLATE, built
 from toolkit.data.chat.frame import find_frame
 from toolkit.data.chat.template import PINNED_DATE, TEMPLATE_KEY, ChatTemplate, pin_date
 from toolkit.errors import InputError
+from toolkit.recipe.variables import expand
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -22,10 +22,7 @@ def read_template(setting: str) -> str:
     """The Jinja text that `tokenizer.chat_template` holds or points to, or the name of a built-in template."""
     if setting in BUILTIN_TEMPLATES or "{{" in setting or "{%" in setting:
         return setting
-    for variable in re.findall(r"\$\{?(\w+)", setting):
-        if variable not in os.environ:
-            raise InputError(TEMPLATE_KEY, f"the variable ${variable} is not set.", "Set it, or write the path out.")
-    path = Path(os.path.expandvars(setting)).expanduser()
+    path = Path(expand(setting, TEMPLATE_KEY))
     remedy = f"Give Jinja text, the path of a UTF-8 file that holds it, or one of: {', '.join(BUILTIN_TEMPLATES)}."
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -60,12 +57,12 @@ def prepare_for_chats(tokenizer: "PreTrainedTokenizerBase", new_tokens: list[str
     frame = find_frame(ChatTemplate(tokenizer))
     if frame.header:
         warn(
-            f"the chat template ignores `add_generation_prompt`, so prompts will lack the header {frame.header!r}, "
+            f"The chat template ignores `add_generation_prompt`, so prompts will lack the header {frame.header!r}, "
             "which is not trained. End the template with it, inside `{% if add_generation_prompt %}`."
         )
     if frame.end_token is None:
         warn(
-            f"the chat template ends an answer with {frame.ending.strip()!r}, which is not one token, so generation "
+            f"The chat template ends an answer with {frame.ending.strip()!r}, which is not one token, so generation "
             "will not stop at it. List it in `tokenizer.add_tokens`, or write `{{ eos_token }}` after it."
         )
     # Only special tokens are left out of decoded answers.

@@ -1,0 +1,34 @@
+"""`toolkit prepare`."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from toolkit.cli.common import OverridesArgument, RecipeArgument
+from toolkit.errors import InputError
+
+ShardOption = Annotated[
+    str | None,
+    typer.Option(metavar="I/N", help="Tokenise one of N shares of the files. I runs from 0 to N-1, or from 1 to N."),
+]
+
+
+def prepare(recipe: RecipeArgument, overrides: OverridesArgument = None, shard: ShardOption = None) -> None:
+    """Download and tokenise all that a run needs, so that it runs offline."""
+    from toolkit.recipe.load import load_recipe
+
+    share = None if shard is None else parse_shard(shard)
+    loaded = load_recipe(recipe, overrides or [])
+
+    from toolkit.workflows.prepare import prepare as prepare_run
+
+    prepare_run(loaded, share)
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    """`(I, N)` with I from 0. N/N is 0/N, so that job arrays may count from either."""
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
+    if match is None or not int(match[1]) <= int(match[2]) > 0:
+        raise InputError("--shard", f"{text} is not share I of N.", "Write it like 2/8, with I at most N.")
+    return int(match[1]) % int(match[2]), int(match[2])

@@ -1,0 +1,1 @@
+"""From the files of a source to their shards, on all cores and resumably."""

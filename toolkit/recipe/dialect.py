@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 
 from pydantic import BaseModel
 
 from toolkit.recipe.shape import Shape, shape_of
-from toolkit.recipe.tree import ONLY_ITEM, Findings, Key, Node, join_key
+from toolkit.recipe.tree import ONLY_ITEM, Findings, Key, Node, join_key, split_key
+from toolkit.recipe.unknown import explain_unknown
 
 BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
@@ -65,7 +65,7 @@ class Normalizer:
             return replace(node, value=text) if text and isinstance(value, str) and not shape.choices else node
         if shape.accepts(str):
             return replace(node, value=text)
-        if shape.section in self.dialect.shorthands:
+        if shape.section and shape.section in self.dialect.shorthands:
             name = self.dialect.shorthands[shape.section]
             child = self.normalize(node, shape.fields[name], (*key, name))
             return replace(node, value={name: child}, text=None, replaces=True)
@@ -96,35 +96,10 @@ class Normalizer:
         return children
 
     def _report_unknown(self, node: Node, section: Shape, parent: Key, name: str) -> None:
+        keys = {join_key(key): key for key, _ in self.dialect.shape.walk()}
+        keys |= {alias: (*split_key(alias)[:-1], target) for alias, target in self.dialect.aliases.items()}
         place = node.place_of((*parent, name if name.isprintable() else ascii(name)))
-        where = f"`{join_key(parent)}`" if parent else "the top level"
-        everywhere = {join_key(key): key for key, _ in self.dialect.shape.walk()}
-        for alias, target in self.dialect.aliases.items():
-            everywhere[alias] = (*alias.split(".")[:-1], target)
-        everywhere |= {key: tuple(key.split(".")) for key in self.dialect.foreign if key not in everywhere}
-
-        def named(last: str) -> list[str]:
-            return [key for key in everywhere if key.rpartition(".")[2] == last]
-
-        tidy = name.strip().lower().replace("-", "_")
-        own = [key for key in everywhere if key not in self.dialect.foreign or self.dialect.shape.at(everywhere[key])]
-        siblings = {k.rpartition(".")[2] for k in own if everywhere[k][:-1] == parent} | set(section.fields)
-        near = get_close_matches(tidy, sorted(siblings), n=1, cutoff=0.7)
-        far = get_close_matches(tidy, [key.rpartition(".")[2] for key in own], n=1, cutoff=0.8)
-        homes = [key for key in named(name) if key in own] or ([] if near else named(name))
-        if "." in name and name in everywhere:
-            nested = name.replace(".", ": {") + ": ..." + "}" * name.count(".")
-            self.findings.add(place, "Dotted keys are for the command line.", f"Write `{nested}`.", everywhere[name])
-        elif homes:
-            remedy = f"Move it to {' or '.join(f'`{home}`' for home in homes)}."
-            self.findings.add(place, f"This key does not belong in {where}.", remedy, everywhere[homes[0]])
-        elif near:
-            self.findings.add(place, "This key is unknown.", f"Did you mean `{near[0]}`?", (*parent, near[0]))
-        elif far:
-            home = next(key for key in named(far[0]) if key in own)
-            self.findings.add(place, "This key is unknown.", f"Did you mean `{home}`?", everywhere[home])
-        else:
-            self.findings.add(place, "This key is unknown.", f"The keys of {where} are {', '.join(section.fields)}.")
+        self.findings.add(place, *explain_unknown(name, parent, list(section.fields), keys, self.dialect.foreign))
 
 
 def item_index(node: Node) -> int | None:

@@ -24,9 +24,11 @@ class Refusal:
     """The key that `remedy` points to, where a version may not have it."""
 
 
-def _group(section: str, cause: str, remedy: str = "Remove it.", instead: str | None = None, /, **names: Any) -> Any:
+def _group(
+    section: str, cause: str, remedy: str = "Remove it.", instead: str | None = None, /, **names: tuple[Any, ...]
+) -> dict[str, Refusal]:
     """Refusals that share their wording. Each keyword is a name with its harmless values."""
-    return {f"{section}.{name}": Refusal(cause, remedy, tuple(values), instead) for name, values in names.items()}
+    return {f"{section}.{name}": Refusal(cause, remedy, values, instead) for name, values in names.items()}
 
 
 UNSUPPORTED = Refusal("This setting is not supported by this version of the toolkit.")
@@ -36,12 +38,21 @@ _OFF, _ON, _NEVER = (False,), (True,), ()
 
 REFUSALS: dict[str, Refusal] = {
     **dict.fromkeys(("parallel", "export", "hub", "model.quantization"), UNSUPPORTED),
-    **_group("training", UNSUPPORTED.cause, save_every=_NEVER, keep_every_steps=_NEVER, early_stopping_patience=_NEVER),
-    **_group("training", UNSUPPORTED.cause, fp8=_OFF, load_best_model_at_end=_OFF, report_to=("none", [], ["none"])),
-    **_group("training", UNSUPPORTED.cause, run_name=_NEVER, project=_NEVER, label_smoothing_factor=(0,)),
-    **_group("training", UNSUPPORTED.cause, trackio_space_id=_NEVER, trackio_bucket_id=_NEVER),
-    **_group("training", UNSUPPORTED.cause, trackio_static_space_id=_NEVER, debug=("", [])),
-    **_group("training", UNSUPPORTED.cause, optim_args=_NEVER, optim_target_modules=_NEVER),
+    **_group(
+        "training",
+        UNSUPPORTED.cause,
+        fp8=_OFF,
+        report_to=("none", [], ["none"]),
+        run_name=_NEVER,
+        project=_NEVER,
+        trackio_space_id=_NEVER,
+        trackio_bucket_id=_NEVER,
+        trackio_static_space_id=_NEVER,
+        label_smoothing_factor=(0,),
+        optim_args=_NEVER,
+        optim_target_modules=_NEVER,
+        debug=("", []),
+    ),
     ACCUMULATION: Refusal(
         "Accumulation is derived from `training.global_batch_size`, so that a recipe trains alike on any hardware.",
         "Set `training.global_batch_size` instead.",

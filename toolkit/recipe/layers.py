@@ -10,7 +10,7 @@ from toolkit.errors import InputError
 from toolkit.recipe.parse import parse_yaml, unquoted_value
 from toolkit.recipe.tree import Findings, Node, split_key
 from toolkit.recipe.variables import expand
-from toolkit.storage import is_url
+from toolkit.storage import is_url, without_secrets
 
 _MAX_BYTES = 1_000_000
 _MAX_KEY_PARTS = 32
@@ -42,7 +42,7 @@ def read_files(name: str, bundled: Path, findings: Findings) -> list[Node]:
 
 def read_override(override: str, findings: Findings) -> Node:
     """`a.b=value` as the mapping `{a: {b: value}}`."""
-    place = _SECRET_KEY.sub(r"\1***", override).replace("\n", "\\n")
+    place = _SECRET_KEY.sub(r"\1***", without_secrets(override)).replace("\n", "\\n")
     place = place if len(place) <= _MAX_PLACE_LENGTH else f"{place[:_MAX_PLACE_LENGTH]}..."
     name, equals, text = override.partition("=")
     key = split_key(name.strip())

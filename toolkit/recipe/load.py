@@ -73,7 +73,8 @@ def _read_overrides(overrides: Sequence[str], findings: Findings) -> Iterator[No
         try:
             yield read_override(override, findings)
         except InputError as error:
-            findings.add(*astuple(error.problems[0]), doubts=split_key(override.partition("=")[0]) or None)
+            (problem,) = error.problems
+            findings.add(problem.place, problem.cause, problem.remedy, split_key(override.partition("=")[0]) or None)
 
 
 def _merge_layers(layers: list[list[Node]], findings: Findings) -> Node:

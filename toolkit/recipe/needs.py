@@ -18,11 +18,11 @@ KWARGS = "training.lr_scheduler_kwargs"
 
 @dataclass(frozen=True)
 class Need:
-    """`keys` take effect only while `holds` is true for the value at `on`, which is None where it is not stated."""
+    """`keys` take effect only while `holds` is true for the values at `on`, each None where it is not stated."""
 
     keys: tuple[str, ...]
-    on: str
-    holds: Callable[[Any], bool]
+    on: tuple[str, ...]
+    holds: Callable[..., bool]
     cause: str
     remedy: str
     idle: tuple[Any, ...] = ()
@@ -31,7 +31,7 @@ class Need:
     """A later layer that sets one of `keys` clears an inherited `on` that stands in its way."""
 
     def unmet(self, root: Node) -> list[str]:
-        if self.holds(root.get(self.on)):
+        if self.holds(*map(root.get, self.on)):
             return []
         return [key for key in self.keys if root.get(key) not in (None, *self.idle)]
 
@@ -44,7 +44,8 @@ ALTERNATIVES: tuple[tuple[str, str, tuple[str, ...]], ...] = (
     (f"{KWARGS}.min_lr", f"{KWARGS}.min_lr_rate", ()),
 )
 
-_EVALUATION = tuple(f"training.{name}" for name in ("eval_on_start", "eval_delay", "per_device_eval_batch_size"))
+_REPEATED_EVALUATION = ("training.eval_delay", "training.early_stopping_patience", "training.load_best_model_at_end")
+_EVALUATION = ("training.eval_on_start", "training.per_device_eval_batch_size", *_REPEATED_EVALUATION)
 
 
 def _is_set(value: Any) -> bool:
@@ -59,53 +60,53 @@ def _schedule_need(name: str) -> Need:
     takers = [schedule for schedule, keys in SCHEDULE_KEYS.items() if name in keys]
     return Need(
         (f"{KWARGS}.{name}",),
-        "training.lr_scheduler_type",
+        ("training.lr_scheduler_type",),
         lambda stated: schedule_name(stated) in takers or schedule_name(stated) not in SCHEDULE_KEYS,
         "The chosen schedule has no such setting.",
         f"Remove it, or set `training.lr_scheduler_type` to {' or '.join(takers)}.",
     )
 
 
-def _needs() -> Iterator[Need]:
+def needs() -> Iterator[Need]:
     for section in ("model", "tokenizer"):
         yield Need(
             (f"{section}.revision",),
-            f"{section}.name",
+            (f"{section}.name",),
             _is_set,
             f"A revision is a version of `{section}.name`, which is not set.",
             f"Remove it, or set `{section}.name`.",
         )
     yield Need(
         ("tokenizer.train",),
-        "model.name",
+        ("model.name",),
         lambda name: name is None,
         "The weights of `model.name` would not fit a newly learnt tokenizer.",
         "Remove it and use `tokenizer.add_tokens`, or train from scratch with `model.architecture`.",
     )
     yield Need(
         ("tokenizer.vocab_size",),
-        "tokenizer.train",
+        ("tokenizer.train",),
         lambda kind: kind == "bpe",
         "Only a learnt BPE tokenizer has a size to choose.",
         "Remove it, or set `tokenizer.train: bpe`.",
     )
     yield Need(
         ("data.isolate_documents",),
-        "task",
+        ("task",),
         lambda task: task != "sft",
         "This is for pretraining; SFT examples are always isolated.",
         "Remove it.",
     )
     yield Need(
         ("data.overlong",),
-        "task",
+        ("task",),
         lambda task: task != "pretrain",
         "This is for SFT; in pretraining a long document continues in the next row.",
         "Remove it.",
     )
     yield Need(
         ("training.eval_strategy", "training.eval_steps", *_EVALUATION),
-        "data.validation",
+        ("data.validation",),
         _is_set,
         "There is no validation data to evaluate on.",
         "Remove it, or set `data.validation` to a source or to a share such as 0.05.",
@@ -114,7 +115,7 @@ def _needs() -> Iterator[Need]:
     for name in ("eval", "save", "logging"):
         yield Need(
             (f"training.{name}_steps",),
-            f"training.{name}_strategy",
+            (f"training.{name}_strategy",),
             lambda strategy: strategy in (None, "steps"),
             f"It has no effect unless `training.{name}_strategy` is `steps`.",
             f"Remove it or `training.{name}_strategy`.",
@@ -122,22 +123,38 @@ def _needs() -> Iterator[Need]:
         )
     yield Need(
         _EVALUATION,
-        "training.eval_strategy",
+        ("training.eval_strategy",),
         lambda strategy: strategy != "no",
         "`training.eval_strategy: no` turns evaluation off.",
         "Remove one of the two.",
         idle=(False,),
     )
     yield Need(
+        _REPEATED_EVALUATION,
+        ("training.eval_strategy", "training.eval_steps"),
+        lambda strategy, steps: strategy is not None or steps is not None,
+        "It needs evaluations during the run, and none is scheduled.",
+        "Remove it, or set `training.eval_steps` or `training.eval_strategy: epoch`.",
+        idle=(False,),
+    )
+    yield Need(
+        ("training.save_every", "training.keep_every_steps"),
+        ("training.save_strategy",),
+        lambda strategy: strategy != "no",
+        "`training.save_strategy: no` turns saving during the run off.",
+        "Remove one of the two.",
+        implies=True,
+    )
+    yield Need(
         ("training.adam_beta1", "training.adam_beta2", "training.adam_epsilon"),
-        "training.optim",
+        ("training.optim",),
         lambda optimizer: optimizer not in ("adafactor", "sgd", "adagrad", "rmsprop"),
         "The optimizer in `training.optim` is not Adam and does not use it.",
         "Remove it, or choose an AdamW optimizer.",
     )
     yield Need(
         ("training.warmup_steps",),
-        "training.lr_scheduler_type",
+        ("training.lr_scheduler_type",),
         lambda schedule: schedule != "constant",
         "The `constant` schedule has no warmup.",
         "Remove it, or set `training.lr_scheduler_type: constant_with_warmup`.",
@@ -146,14 +163,14 @@ def _needs() -> Iterator[Need]:
     yield from map(_schedule_need, KEY_TYPES)
     yield Need(
         ("lora.layers_pattern",),
-        "lora.layers_to_transform",
+        ("lora.layers_to_transform",),
         _is_set,
         "It only says where the blocks of `lora.layers_to_transform` are.",
         "Remove it, or set `lora.layers_to_transform`.",
     )
     yield Need(
         ("samples.top_k",),
-        "samples.temperature",
+        ("samples.temperature",),
         lambda temperature: temperature != 0,
         "Temperature 0 always takes the likeliest token.",
         "Remove it, or raise `samples.temperature`.",
@@ -180,26 +197,26 @@ def clear_inherited(before: Node, root: Node, layer: int) -> Node:
         if before.get(f"{section}.name") not in (None, root.get(f"{section}.name")):
             clear(f"{section}.revision")
     # A need comes after those that can clear what it depends on, so one pass is enough.
-    for need in _needs():
+    for need in needs():
         if need.implies and any(map(sets, need.unmet(root))):
-            clear(need.on)
-        if sets(need.on) or before.get(need.on) != root.get(need.on):
+            clear(*need.on)
+        if any(sets(key) or before.get(key) != root.get(key) for key in need.on):
             clear(*need.unmet(root))
     return root
 
 
 def moot_keys(root: Node) -> set[str]:
-    return {key for need in _needs() for key in need.unmet(root)}
+    return {key for need in needs() for key in need.unmet(root)}
 
 
 def check_needs(root: Node, findings: Findings) -> None:
-    def report(key: str, other: str, cause: str, remedy: str) -> None:
-        if not findings.in_doubt(split_key(key)) and not findings.in_doubt(split_key(other)):
+    def report(key: str, others: tuple[str, ...], cause: str, remedy: str) -> None:
+        if not any(findings.in_doubt(split_key(name)) for name in (key, *others)):
             findings.add(root.locate(split_key(key)), cause, remedy, doubts=split_key(key))
 
     for first, second, _ in ALTERNATIVES:
         if root.get(first) is not None and root.get(second) is not None:
-            report(second, first, f"It cannot be set together with `{first}`.", "Keep one of the two.")
-    for need in _needs():
+            report(second, (first,), f"It cannot be set together with `{first}`.", "Keep one of the two.")
+    for need in needs():
         for key in need.unmet(root):
             report(key, need.on, need.cause, need.remedy)

@@ -68,8 +68,11 @@ def _syntax_error(error: MarkedYAMLError, text: str, place_of_line: Callable[[in
     cause = f"This is not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != line:
         cause += f" ({error.context} that starts on line {error.context_mark.line + 1})"
-    if "\t" in "".join(text.split("\n")[line : line + 1]):
-        remedy = "Replace the tabs on this line with spaces."
+    nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
+    if "\t" in nearby:
+        remedy = "Replace the tabs here with spaces."
+    elif "\xa0" in nearby:
+        remedy = "Replace the no-break spaces here, which come with text copied from web pages, with plain ones."
     elif "escape" in str(error.problem):
         remedy = "Use single quotes around text with backslashes."
     else:

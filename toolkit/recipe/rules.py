@@ -121,6 +121,7 @@ def _schedule_keys(stated: Stated) -> Complaints:
             TypeAdapter(KEY_TYPES[name], config=TrainingConfig.model_config).validate_python(value)
         except ValidationError:
             yield f"{KWARGS}.{name}", f"It must be {shape_of(KEY_TYPES[name]).in_words()}.", "Correct the value."
+    # Asking again ends the rule if a key was reported above, which may be the required one misspelt.
     required = NEEDS_ONE_OF.get(schedule, ())
     if required and not any(name in (stated(KWARGS) or {}) for name in required):
         yield (
@@ -133,12 +134,12 @@ def _schedule_keys(stated: Stated) -> Complaints:
 def _schedule_floor(stated: Stated) -> Complaints:
     peak = stated("training.learning_rate") or TrainingConfig.model_fields["learning_rate"].default
     floor, end = stated(f"{KWARGS}.min_lr"), stated(f"{KWARGS}.lr_end")
-    if floor is not None and floor > peak:
+    if isinstance(floor, int | float) and floor > peak:
         yield (
             f"{KWARGS}.min_lr",
             f"{floor:g} is above the learning rate of {peak:g}, so the rate would rise.",
             "Lower it, or use `min_lr_rate`, which is a share of the learning rate.",
         )
-    end = POLYNOMIAL_LR_END if end is None else end
+    end = end if isinstance(end, int | float) else POLYNOMIAL_LR_END
     if stated("training.lr_scheduler_type") == "polynomial" and end >= peak:
         yield f"{KWARGS}.lr_end", f"{end:g} is not below the learning rate of {peak:g}.", "Lower it."

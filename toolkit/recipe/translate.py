@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from toolkit.recipe.dialect import BOOLEAN_WORDS
-from toolkit.recipe.foreign import ACCUMULATION, REFUSALS, UNSUPPORTED
+from toolkit.recipe.foreign import ACCUMULATION, REFUSALS, UNSUPPORTED, Refusal
 from toolkit.recipe.shape import Shape
 from toolkit.recipe.tree import Findings, Node, split_key
 
@@ -35,12 +35,16 @@ def take_foreign_keys(root: Node, schema: Shape, findings: Findings) -> Node:
         root = root.with_child(key, None)
         if BOOLEAN_WORDS.get(str(node.text).lower(), node.plain()) in refusal.harmless:
             continue
-        if refusal.instead and not schema.at(split_key(refusal.instead)):
-            refusal = UNSUPPORTED
+        refusal = refusal_in_effect(refusal, schema)
         remedy = _accumulation_remedy(root, node) if name == ACCUMULATION else None
         doubts = ("output_dir",) if name == "training.output_dir" else None
         findings.add(node.place_of(key), refusal.cause, remedy or refusal.remedy, doubts)
     return root
+
+
+def refusal_in_effect(refusal: Refusal, schema: Shape) -> Refusal:
+    """A remedy must not point to a key that would be refused in turn."""
+    return UNSUPPORTED if refusal.instead and not schema.at(split_key(refusal.instead)) else refusal
 
 
 def _accumulation_remedy(root: Node, node: Node) -> str | None:

@@ -57,6 +57,9 @@ class ChatTemplate:
             cause = f"Line {error.lineno} of the chat template is not valid Jinja: {_sentence(error.message)}"
             raise InputError(TEMPLATE_KEY, cause, "Correct the template.") from error
         except Exception as error:  # A template is a program, and can fail in any way.
+            # A tool call may come without content, which some templates need to be an empty string.
+            if any("content" not in message for message in messages):
+                return self.render([{"content": "", **message} for message in messages], tools, prompt=prompt)
             cause = f"The chat template rejects the conversation: {_sentence(error)}"
             raise RowError(cause, f"Change the conversation, or {USE_ANOTHER}.") from error
 

@@ -13,7 +13,7 @@ from toolkit.data.sources.streams import bounded_lines, open_text
 from toolkit.data.sources.values import MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LARGE, bad_record, make_record
 from toolkit.errors import InputError
 
-_NOT_BLANK = re.compile(r"\S")
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
 # An error this close to the end of what has been read may only be a cut through `-Infinity` or an escape.
 _LONGEST_WORD = 16
 

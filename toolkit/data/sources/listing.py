@@ -13,7 +13,7 @@ from toolkit.data.sources.patterns import expand_braces, is_glob, natural_order
 from toolkit.data.sources.stores import store_of
 from toolkit.errors import InputError
 from toolkit.recipe.source import Source
-from toolkit.storage import without_secrets
+from toolkit.storage import is_url, without_secrets
 
 SAVED_DATASET, SAVED_DATASET_DICT = "state.json", "dataset_dict.json"
 
@@ -46,7 +46,8 @@ class _Listing:
         self._has_splits = False
 
     def files(self) -> list[File]:
-        names = expand_braces(self._source.path, self._place)
+        path = self._source.path
+        names = [path] if not is_url(path) and self._store.kind(path) else expand_braces(path, self._place)
         # Threads hide the latency of a bucket, and hash several local files at once.
         threads = ThreadPoolExecutor(8)
         try:
@@ -55,7 +56,7 @@ class _Listing:
             if not self._has_splits:
                 refuse_options(self._source, self._place, ["split"])
             if not locations:
-                raise self._error(f"{self._source.path} holds no data.", "Fill it, or leave it out.")
+                raise self._error(f"{path} holds no data.", "Fill it, or leave it out.")
             return list(threads.map(self._store.describe, locations))
         finally:
             threads.shutdown(cancel_futures=True)
@@ -100,14 +101,14 @@ class _Listing:
         remedy = f"Name the files you mean with a glob, such as {folder}/train*.jsonl."
         if not data:
             raise self._error(f"{folder} holds no file of a known format.", "Correct the path, or set `format`.")
-        formats = sorted({str(self._source.format or format_by_name(name)).removesuffix("l") for name in data})
+        formats = sorted({str(self._source.format or format_by_name(name)) for name in data})
         if len(formats) > 1:
             raise self._error(f"{folder} holds files of several formats: {', '.join(formats)}.", remedy)
         held_out = [name for name in data if _HELD_OUT.search(name) and not _TRAIN.search(name)]
         if held_out and any(map(_TRAIN.search, data)):
             raise self._error(f"{folder} holds training files and also {held_out[0]}.", remedy)
         if others := sorted(set(visible) - set(data)):
-            warn(f"{self._place}: {len(others)} of the files in {folder} left out as not data, such as {others[0]}.")
+            warn(f"{self._place}: left out {len(others)} of the files in {folder} as not data, such as {others[0]}.")
         return data
 
     def _error(self, cause: str, remedy: str) -> InputError:

@@ -1,5 +1,6 @@
 """From what a recipe says to the parts that are there."""
 
+import time
 from dataclasses import replace
 
 from toolkit.console import say
@@ -14,6 +15,10 @@ from toolkit.data.sources.stores.base import UnreachableError
 from toolkit.errors import InputError
 from toolkit.recipe.source import Source
 from toolkit.storage import is_url, without_secrets
+
+_ASK_AGAIN_AFTER_SECONDS = 60
+# When each server last gave no answer, so that a mixture of many sources waits for it only once.
+_silent_since: dict[str, float] = {}
 
 
 def resolve(source: Source, place: str) -> ResolvedSource:
@@ -44,6 +49,9 @@ def _remote_files(source: Source, place: str) -> list[File]:
     """The files as the server lists them, or as it last did if it cannot be reached."""
     key = digest(source.path, source.name, source.split or usual_splits(place), source.revision, source.format)
     remembered = _recall_listing(key, source, place)
+    server = source.path.split("/")[2] if is_url(source.path) else repositories.HUB_FILES
+    if remembered and server in _silent_since and time.monotonic() < _silent_since[server] + _ASK_AGAIN_AFTER_SECONDS:
+        return _as_last_seen(remembered, source, place)
     try:
         if is_url(source.path):
             files = list_files(source, place)
@@ -52,9 +60,15 @@ def _remote_files(source: Source, place: str) -> list[File]:
     except UnreachableError:
         if not remembered:
             raise
-        say(f"{place}: {without_secrets(source.path)} cannot be reached, so it is taken to be as it was last seen.")
-        return remembered
+        _silent_since[server] = time.monotonic()
+        return _as_last_seen(remembered, source, place)
+    _silent_since.pop(server, None)
     remember("listings", key, [[without_secrets(file.location), file.size_bytes, file.version] for file in files])
+    return files
+
+
+def _as_last_seen(files: list[File], source: Source, place: str) -> list[File]:
+    say(f"{place}: {without_secrets(source.path)} cannot be reached, so it is taken to be as it was last seen.")
     return files
 
 

@@ -36,13 +36,15 @@ class Header:
 
 def find_header(sample: list[str], part: Part) -> Header | None:
     """The header among the first lines of a table, or None if all are blank."""
+    if sample and sample[0].startswith("```"):
+        raise InputError(f"{part.label}:1", "The table is inside a Markdown fence.", "Remove both lines of ```.")
     delimiters = part.reading.delimiter or _DELIMITERS
     # Excel's way to state the delimiter.
     if sample and (stated := re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\n', sample[0], re.IGNORECASE)):
         delimiters, sample = part.reading.delimiter or stated[1], ["\n", *sample[1:]]
-    if not any(line.strip(delimiters + ' "\n') for line in sample):
-        return None
     candidates = [header for delimiter in delimiters for header in _candidates(sample, delimiter)]
+    if not candidates or not any(line.strip(delimiters + ' "\n') for line in sample):
+        return None
     header = _choose(candidates, _USUAL_NAMES.union(part.reading.header_names), part)
     for name, count in Counter(filter(None, header.names)).items():
         if count > 1:

@@ -25,7 +25,7 @@ def read_table(part: Part) -> Iterator[Item]:
             return
         if header.title:
             say(f"{part.label}: the header is on line {header.line}, and the title above it is left out.")
-        yield from _records(_Lines(chain(sample[header.last_line :], lines), header.last_line), header, part.label)
+        yield from _records(_Lines(chain(sample[header.last_line :], lines), header.last_line), header, part)
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
@@ -69,8 +69,9 @@ class _Lines(Iterator[str]):
         return self.row[0]
 
 
-def _records(lines: _Lines, header: Header, label: str) -> Iterator[Item]:
+def _records(lines: _Lines, header: Header, part: Part) -> Iterator[Item]:
     rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    label = part.label
     while True:
         lines.start_row()
         place = f"{label}:{lines.row_number}"
@@ -84,11 +85,11 @@ def _records(lines: _Lines, header: Header, label: str) -> Iterator[Item]:
             continue
         except csv.Error:
             line = lines.keep_first_only()
-            if header.delimiter != "\t":
+            if header.delimiter != "\t" and part.reading.format != "tsv":
                 yield bad_record(place, "A quoted cell has no closing quote, or goes on after it.", _QUOTING)
                 continue
             # Many TSV writers never quote, so there such a quote is part of the text.
-            cells = line.removesuffix("\n").split("\t")
+            cells = line.removesuffix("\n").split(header.delimiter)
         if any(cell.strip() for cell in cells) and not _repeats(header, cells):
             yield _record(place, header, cells)
 

@@ -16,6 +16,7 @@ Kind = Literal["file", "folder"]
 
 # Matched by name because each client has its own classes, and most clients are optional.
 _NETWORK_FAULTS = ("Connect", "Timeout", "Transport", "Protocol", "Payload", "OfflineMode")
+_BUSY = (429, 500, 502, 503, 504)
 
 
 class Store(Protocol):
@@ -52,7 +53,7 @@ def explained(location: str, place: str) -> Iterator[None]:
         if not status and shown == location and str(error):
             reason = without_secrets(str(error).splitlines()[0][:200].rstrip("."))
         ancestry = " ".join(kind.__name__ for kind in type(error).__mro__)
-        if (status or 0) >= 500 or any(fault in ancestry for fault in _NETWORK_FAULTS):
+        if status in _BUSY or any(fault in ancestry for fault in _NETWORK_FAULTS):
             raise UnreachableError(
                 place,
                 f"{shown} cannot be reached ({reason}).",

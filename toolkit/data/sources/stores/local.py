@@ -68,7 +68,7 @@ class LocalStore:
 
 def content_hash(stream: io.BufferedReader) -> str:
     with stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def _remembered_hash(path: Path, status: os.stat_result) -> str:

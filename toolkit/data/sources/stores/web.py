@@ -5,6 +5,7 @@ and takes the `?` of a signed URL for a glob.
 """
 
 import io
+from urllib.parse import urlsplit
 
 import requests
 
@@ -36,8 +37,9 @@ class WebStore:
             length = response.headers.get("Content-Length", "")
             size = int(length) if length.isdecimal() else None
             if tag := response.headers.get("ETag"):
-                # A tag tells only the versions of one address apart.
-                return File(location, size, digest(without_secrets(location), tag, size))
+                # A tag only tells versions of one address apart. Signing again changes the query, so that is left out.
+                address = urlsplit(location)
+                return File(location, size, digest(address.hostname, address.path, tag, size))
         return File(location, size, content_hash(self.open(location)))
 
     def open(self, location: str) -> io.BufferedReader:

@@ -127,6 +127,7 @@ def test_nulls_that_were_typed_are_kept():
     ("fields", "cause"),
     [
         ({"messages": []}, "holds no messages"),
+        ({"messages": DIALOGUE * 401}, "limit of 2,000 turns"),
         ({"messages": None}, "holds no messages"),
         ({"messages": str(DIALOGUE)}, "not valid JSON"),
         ({"messages": "[" * 100 + "]" * 100}, "nested deeper"),

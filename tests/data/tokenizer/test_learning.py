@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, ByT5Tokenizer
 
 from tests.support.tokenizers import GPT2, recipe_for
 from toolkit.data.chat import ChatEncoder
@@ -73,6 +73,7 @@ def test_a_character_that_char_lacks_is_named_and_never_dropped(corpus, tmp_path
 
 def test_other_tokenizers_lack_no_character():
     assert unknown_characters(AutoTokenizer.from_pretrained(GPT2), "本 🙂\n") == []
+    assert unknown_characters(ByT5Tokenizer(), "本") == []
 
 
 def test_char_covers_validation_sources_and_the_chat_template(tmp_path):
@@ -118,6 +119,13 @@ def test_data_is_read_again_only_when_it_has_changed(settings, corpus, monkeypat
         assert fingerprint(load_tokenizer(recipe)) == first
     corpus.write_text(TEXT + "ßßßß " * 500, encoding="utf-8")
     assert fingerprint(load_tokenizer(recipe)) != first
+
+
+def test_a_cache_that_cannot_be_written_is_explained(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLKIT_CACHE", str(tmp_path))
+    (tmp_path / "tokenizers").touch()
+    with pytest.raises(InputError, match="TOOLKIT_CACHE"):
+        load_tokenizer(recipe_for(CHAR, train=corpus))
 
 
 def test_processes_that_start_at_once_learn_once_and_what_any_other_would(corpus, tmp_path, monkeypatch):

@@ -22,6 +22,8 @@ from toolkit.recipe.source import Source
 Recognised = Document | Completion | Conversation | BadRecord
 
 _ROWS_TO_JUDGE_A_FILE = 100
+# Masking renders a conversation once more for every answer, so its cost grows with the square of the turns.
+_MAX_TURNS = 2000
 
 
 def recognise_all(items: Iterable[Item], source: Source, task: str) -> Iterator[Recognised | TextPiece | TokenPiece]:
@@ -117,6 +119,8 @@ class _Row:
 
     def _conversation(self, turns: list[Any], context: int = 0) -> Conversation:
         """The first `context` turns are not trained."""
+        if len(turns) > _MAX_TURNS:
+            raise RowError(f"The conversation has more than the limit of {_MAX_TURNS:,} turns.", "Split it.")
         padded = is_padded(turns)
         messages = [read_message(turn, f"turn {number}", padded) for number, turn in enumerate(turns, 1)]
         if system := self._optional_text("system"):

@@ -64,7 +64,7 @@ def learn_tokenizer(recipe: Recipe, template: str | None) -> "PreTrainedTokenize
 
 def unknown_characters(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[str]:
     """The characters of `text` that a character tokenizer lacks, and on which encoding would raise an error."""
-    return Alphabet(tokenizer).missing(text)
+    return Alphabet(tokenizer).missing(text) if tokenizer.is_fast else []
 
 
 def _sources(recipe: Recipe) -> list[ResolvedSource]:
@@ -114,10 +114,14 @@ def _wrap(backend: Tokenizer) -> "PreTrainedTokenizerBase":
 def _cached(path: Path, learn: Callable[[], Tokenizer]) -> Tokenizer:
     """Of processes that start at once, one learns and the others wait for its file, which appears whole."""
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                _write_whole(path, learn().to_str())
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    _write_whole(path, learn().to_str())
+        except OSError as error:
+            cause = f"The learnt tokenizer cannot be stored: {error}."
+            raise InputError(str(path.parent), cause, "Set TOOLKIT_CACHE to a writable folder with room.") from error
     return Tokenizer.from_file(str(path))
 
 

@@ -1,0 +1,54 @@
+"""Finding out, before any heavy work, whether a run may be written where the recipe says."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from toolkit.errors import InputError, ToolkitError
+from toolkit.runs.folder import PARTIAL, RunFolder
+from toolkit.runs.lease import LEASE
+from toolkit.runs.patience import describe
+from toolkit.runs.record import RECORD
+
+
+@contextmanager
+def reaching(folder: RunFolder) -> Iterator[None]:
+    """At first contact a storage failure is most likely a wrong name or wrong keys, so it is not retried."""
+    try:
+        yield
+    except ToolkitError:
+        raise
+    except Exception as error:  # Storage clients share no base class for their failures.
+        missing_bucket = folder.is_remote and isinstance(error, FileNotFoundError)
+        cause = "its bucket does not exist" if missing_bucket else describe(error).rstrip(".")
+        remedy = "Check the path and its permissions."
+        if folder.is_remote:
+            remedy = "Check the bucket's name, the network, and that your credentials may list, read, write and delete."
+        raise InputError(folder.place, f"{folder.location} cannot be used: {cause}.", remedy) from error
+
+
+def check_writable(folder: RunFolder) -> None:
+    """Refuse a folder that holds something other than a run, or that cannot be written. Nothing is left behind."""
+    if folder.location.startswith(("http://", "https://")):
+        raise InputError(folder.place, "a web address cannot be written to.", "Use a folder, s3:// or gs://.")
+    with reaching(folder):
+        if folder.is_remote:
+            probe = f"{PARTIAL}{uuid.uuid4().hex}"
+            folder.write(probe, b"probe")
+            folder.remove(probe)
+        else:
+            path = Path(folder.path())
+            existing = next(parent for parent in (path, *path.parents) if parent.exists())
+            if not existing.is_dir():
+                raise NotADirectoryError(f"{existing} is a file")
+            if not os.access(existing, os.W_OK | os.X_OK):
+                raise PermissionError(f"{existing} is not writable")
+        names = sorted(name for name in folder.entries() if name != LEASE and not name.startswith(PARTIAL))
+    if names and RECORD not in names:
+        raise InputError(
+            folder.place,
+            f"{folder.location} holds other files ({', '.join(names[:3])}) and is not a run.",
+            "Choose a new or empty folder; nothing in this one was touched.",
+        )

@@ -1,0 +1,75 @@
+"""All that is known about a recipe's model before any weight takes up memory."""
+
+import copy
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from toolkit.errors import InputError
+from toolkit.models.config import invalid_config, load_config
+from toolkit.models.lora import add_adapter
+from toolkit.recipe.schema import Recipe
+from toolkit.runs.pretrained import locate
+
+_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    recipe: Recipe
+    config: PreTrainedConfig
+    weights: Path | None
+    """The folder of the weights to start from, if any."""
+    tokenizer_size: int
+    new_tokens: list[int]
+    """Tokens that those weights have never seen."""
+
+
+def check_model(recipe: Recipe) -> PreTrainedConfig:
+    """Build the model and its adapter without memory, to find what is wrong with them before any heavy work."""
+    config = load_config(recipe)
+    model = empty_model(config)
+    if recipe.training.activation_checkpointing and not model.supports_gradient_checkpointing:
+        raise InputError("training.activation_checkpointing", f"{config.model_type} does not support it.", "Remove it.")
+    if recipe.lora:
+        with torch.device("meta"):
+            add_adapter(model, recipe.lora, recipe.model)
+    return config
+
+
+def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    # A model's constructor fails in whatever way the nonsense in its config leads to.
+    except Exception as error:
+        raise invalid_config(error) from error
+
+
+def draw_blueprint(recipe: Recipe, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Blueprint:
+    """Fit `config` to the tokenizer, and fetch the weights to start from."""
+    model, size = recipe.model, max(tokenizer.get_vocab().values()) + 1
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    if model.name:
+        weights = locate(model.name, "model.name", model.revision, weights=True)
+        added = {*tokenizer.convert_tokens_to_ids(recipe.tokenizer.add_tokens), *range(text.vocab_size, size)}
+        return Blueprint(recipe, config, weights, size, sorted(added))
+    if "vocab_size" not in model.config:
+        text.vocab_size = size
+    elif text.vocab_size < size:
+        raise InputError(
+            "model.config.vocab_size",
+            f"{text.vocab_size} is less than the tokenizer's {size} tokens.",
+            "Remove it: the vocabulary follows the tokenizer.",
+        )
+    # Rows are never padded with a token of their own, and a padding id would freeze that token's embedding.
+    for key, value in zip(_SPECIAL_IDS, (tokenizer.bos_token_id, tokenizer.eos_token_id, None), strict=True):
+        if key not in model.config and hasattr(text, key):
+            with suppress(StrictDataclassError):  # A few architectures insist on an id.
+                setattr(text, key, value)
+    return Blueprint(recipe, config, None, size, [])

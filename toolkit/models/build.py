@@ -1,0 +1,117 @@
+"""Building a model part by part, so that under sharding no process ever holds the whole of it."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from toolkit.errors import InputError
+from toolkit.models.blueprint import Blueprint, empty_model
+from toolkit.models.lora import add_adapter
+from toolkit.models.seeds import seed_for
+from toolkit.upstream.model_internals import find_blocks, initialise, recompute_rounded_buffers
+
+
+def build_model(
+    blueprint: Blueprint, device: torch.device, *, bf16: bool, shard: Callable[[nn.Module], None] = lambda part: None
+) -> PreTrainedModel:
+    """The model with its initial weights. `shard` is handed each block as it is finished, then the whole."""
+    recipe = blueprint.recipe
+    base = _map_weights(blueprint, bf16) if blueprint.weights else empty_model(blueprint.config)
+    model = base
+    if recipe.lora:
+        torch.manual_seed(seed_for(recipe.training.seed, "lora"))
+        model = add_adapter(base, recipe.lora, recipe.model, blueprint.new_tokens)
+    blocks = find_blocks(base)
+
+    def fill(name: str, part: nn.Module, skip: Collection[nn.Module] = ()) -> None:
+        if blueprint.weights is None:
+            # Seeded by name, so that the weights are the same however the model is split between processes.
+            torch.manual_seed(seed_for(recipe.training.seed, name))
+            initialise(base, part, skip)
+            _check_initialised(part, skip, base)
+            if name == "":
+                base.tie_weights()
+        _place(part, skip, device, bf16)
+
+    fill("", base, skip=set(blocks.values()))
+    for name, block in blocks.items():
+        fill(name, block)
+        shard(block)
+    shard(model)
+    return model
+
+
+def _map_weights(blueprint: Blueprint, bf16: bool) -> PreTrainedModel:
+    """In their stored type the weights are only mapped from their files, and take no memory until they are read."""
+    name = blueprint.recipe.model.name
+    transformers.logging.disable_progress_bar()
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            blueprint.weights,
+            config=copy.deepcopy(blueprint.config),
+            dtype="auto",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            "model.name", f"the weights of {name} cannot be read: {error}", "Download or copy them again."
+        ) from error
+    if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
+        raise InputError(
+            "model.config" if blueprint.recipe.model.config else "model.name",
+            f"{name} has no weights of the right shape for {len(absent)} tensors, such as {absent[0]}.",
+            "Name a causal language model, and leave the sizes in its config as they are.",
+        )
+    if not bf16:
+        recompute_rounded_buffers(model)
+    _grow_vocabulary(model, blueprint.tokenizer_size)
+    return model
+
+
+@torch.no_grad()
+def _grow_vocabulary(model: PreTrainedModel, size: int) -> None:
+    known = model.get_input_embeddings().weight.shape[0]
+    if size <= known:
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    # A new token starts as the average one, which leaves the model's predictions almost as they were.
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for parameter in table.parameters():
+            parameter[known:] = parameter[:known].mean(dim=0, dtype=torch.float32)
+
+
+def _modules(part: nn.Module, skip: Collection[nn.Module]) -> Iterator[nn.Module]:
+    yield part
+    for child in part.children():
+        if child not in skip:
+            yield from _modules(child, skip)
+
+
+def _parameters(part: nn.Module, skip: Collection[nn.Module]) -> list[nn.Parameter]:
+    return list(dict.fromkeys(p for module in _modules(part, skip) for p in module.parameters(recurse=False)))
+
+
+def _check_initialised(part: nn.Module, skip: Collection[nn.Module], model: PreTrainedModel) -> None:
+    if any(parameter.isnan().any() for parameter in _parameters(part, skip)):
+        raise InputError(
+            "model.architecture",
+            f"transformers leaves some weights of {model.config.model_type} without an initial value.",
+            "Save a freshly built model with `save_pretrained`, and give its folder as model.name.",
+        )
+
+
+def _place(part: nn.Module, skip: Collection[nn.Module], device: torch.device, bf16: bool) -> None:
+    """Trained weights are fp32. Frozen ones stay in half precision where the arithmetic is in it too."""
+    for parameter in _parameters(part, skip):
+        stays_half = bf16 and not parameter.requires_grad and parameter.dtype != torch.float32
+        # Always a copy, so that training never depends on a file that someone may replace.
+        parameter.data = parameter.data.to(device, torch.bfloat16 if stays_half else torch.float32, copy=True)
+    for module in _modules(part, skip):
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device, copy=True))

@@ -1,0 +1,80 @@
+"""LoRA adapters."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import peft
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from toolkit.errors import InputError
+from toolkit.models.config import suggestion
+from toolkit.recipe.model import LoraConfig, ModelConfig
+from toolkit.runs.pretrained import locate
+from toolkit.storage import is_url
+
+
+def add_adapter(
+    model: PreTrainedModel, lora: LoraConfig, base: ModelConfig, new_tokens: Sequence[int] = ()
+) -> peft.PeftModel:
+    """Freeze `model` but for an adapter and the embeddings of `new_tokens`."""
+    _check_names(model, lora)
+    layers = _layer_names(model)
+    config = peft.LoraConfig(
+        **lora.model_dump(),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_token_rows(model, lora, list(new_tokens)),
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*fan_in_fan_out")
+            adapted = peft.get_peft_model(model, config)
+    except (ValueError, re.error) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError("lora.target_modules", f"no adapter can be added: {cause}", _choices(layers)) from error
+    # PEFT would record the download's folder, which nobody else has.
+    assert base.name is not None
+    saved = adapted.active_peft_config
+    saved.base_model_name_or_path = _findable(base.name)
+    saved.revision = base.revision
+    return adapted
+
+
+def _findable(name: str) -> str:
+    is_folder = Path(name).exists()
+    return str(locate(name, "model.name").absolute()) if is_folder or is_url(name) else name
+
+
+def _layer_names(model: nn.Module) -> list[str]:
+    layers = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.Embedding))
+    return sorted({name.rpartition(".")[2] for name in layers})
+
+
+def _choices(layers: list[str]) -> str:
+    return f"This model's layers are {', '.join(layers)}."
+
+
+def _check_names(model: nn.Module, lora: LoraConfig) -> None:
+    """PEFT is content when one name of a list matches, so a misspelt one would silently be left out."""
+    modules = [f".{name}" for name, _ in model.named_modules()]
+    layers = _layer_names(model)
+    for key in ("target_modules", "exclude_modules", "modules_to_save"):
+        names = getattr(lora, key)
+        if isinstance(names, str) and names in layers:
+            raise InputError(f"lora.{key}", "a string is read as a regular expression.", f"Write a list: [{names}].")
+        for name in names if isinstance(names, list) else ():
+            if not any(module.endswith(f".{name}") for module in modules):
+                remedy = suggestion(name, layers) + _choices(layers)
+                raise InputError(f"lora.{key}", f"`{name}` matches nothing in the model.", remedy)
+
+
+def _token_rows(model: PreTrainedModel, lora: LoraConfig, tokens: list[int]) -> dict[str, list[int]] | None:
+    """The rows to train in the embedding and, unless the two share their weights, in the head."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in tables]
+    rows = {name: tokens for name in names if name not in (lora.modules_to_save or ())}
+    return rows if tokens and rows else None

@@ -1,0 +1,53 @@
+"""What transformers knows about a model's structure and initial values, and offers no public way to ask."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.initialization import guard_torch_init_functions
+
+
+def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The repeated layers, by name: the units in which a model is built, sharded and compiled."""
+    classes = getattr(model, "_no_split_modules", None) or ()
+    blocks: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if type(module).__name__ in classes and not name.startswith(tuple(f"{outer}." for outer in blocks)):
+            blocks[name] = module
+    return blocks
+
+
+def _children_first(
+    module: nn.Module, owner: PreTrainedModel, skip: Collection[nn.Module]
+) -> Iterator[tuple[nn.Module, PreTrainedModel]]:
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    for child in module.children():
+        if child not in skip:
+            yield from _children_first(child, owner, skip)
+    yield module, owner
+
+
+@torch.no_grad()
+def initialise(model: PreTrainedModel, part: nn.Module, skip: Collection[nn.Module] = ()) -> None:
+    """Give one part of a meta model its initial values on the CPU; `initialize_weights` can only do it all."""
+    modules = list(_children_first(part, model, skip))
+    for module, _ in modules:
+        module.to_empty(device="cpu", recurse=False)
+        for parameter in module.parameters(recurse=False):
+            parameter.fill_(torch.nan)  # Shows whatever the architecture leaves without a value.
+    for module, owner in modules:
+        owner._init_weights(module)
+
+
+@torch.no_grad()
+def recompute_rounded_buffers(model: PreTrainedModel) -> None:
+    """Loading in bf16 also rounds constants, such as Gemma's embedding scale, which a cast cannot restore."""
+    for module, owner in _children_first(model, model, ()):
+        constants = [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]
+        rounded = [name for name in constants if getattr(module, name).dtype in (torch.bfloat16, torch.float16)]
+        for name in rounded:
+            setattr(module, name, getattr(module, name).float())
+        if rounded:
+            with guard_torch_init_functions():  # Spares the weights that were loaded.
+                owner._init_weights(module)

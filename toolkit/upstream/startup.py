@@ -10,6 +10,9 @@ def calm_libraries() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     # Our own messages cover what matters in its warnings, such as weights that are missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # transformers imports torchao wherever it is installed, and that import complains about CUDA kernels and enums.
     logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
+    # Accelerate does the same with DeepSpeed, which then prints to standard output that it found no GPU.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())

@@ -1,0 +1,74 @@
+"""A recipe's `training` section as `TrainingArguments`."""
+
+import math
+
+from transformers import TrainingArguments
+
+from toolkit.recipe.training import TrainingConfig
+from toolkit.training.world import World
+
+# These mean to Trainer what they mean in a recipe. The rest are carried out by our own callbacks.
+_PASSED_ON = {
+    "learning_rate",
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+    "warmup_steps",
+    "optim",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "max_grad_norm",
+    "neftune_noise_alpha",
+    "seed",
+    "activation_checkpointing",
+    "full_determinism",
+    "torch_empty_cache_steps",
+    "dataloader_num_workers",
+    "dataloader_pin_memory",
+    "logging_first_step",
+    "eval_on_start",
+}
+# Enough to keep the device busy, and little enough that the logits of a large vocabulary fit.
+_TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192}
+
+
+class OneDeviceArguments(TrainingArguments):
+    @property
+    def n_gpu(self) -> int:
+        """A process drives one device. With more in sight, Trainer would wrap the model in DataParallel."""
+        return min(super().n_gpu, 1)
+
+
+def choose_micro_batch(training: TrainingConfig, sequence_length: int, world: World) -> int:
+    """The rows of one forward pass: a rank's rows, spread evenly over as few passes as the limit allows."""
+    limit = training.per_device_train_batch_size or max(_TOKENS_PER_PASS[world.device.type] // sequence_length, 1)
+    rows = math.ceil(training.global_batch_size / world.data_size)
+    return math.ceil(rows / math.ceil(rows / limit))
+
+
+def training_arguments(
+    training: TrainingConfig,
+    world: World,
+    *,
+    micro_batch: int,
+    passes: int,
+    steps: int,
+    tf32: bool | None,
+    scratch: str,
+) -> TrainingArguments:
+    return OneDeviceArguments(
+        **training.model_dump(include=_PASSED_ON),
+        output_dir=scratch,
+        max_steps=steps,
+        per_device_train_batch_size=micro_batch,
+        per_device_eval_batch_size=training.per_device_eval_batch_size or micro_batch,
+        gradient_accumulation_steps=passes,
+        use_cpu=world.device.type == "cpu",
+        tf32=tf32,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        # It would replace a non-finite loss by an average, and wait for the device at every pass to do so.
+        logging_nan_inf_filter=False,
+    )

@@ -1,0 +1,80 @@
+"""One rank's share of a global batch, as tensors."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from toolkit.data.order import BatchOrder
+from toolkit.data.rows import UNTRAINED, Row
+
+Batch = dict[str, torch.Tensor]
+
+# Every rank must run the same number of passes, so one that has run out of rows runs this, which has no label.
+_FILLER = Row(np.zeros(2, np.int64), np.full(2, UNTRAINED), (2,))
+
+
+class Share(NamedTuple):
+    micro_batches: list[Batch]
+    labels: int
+    tokens: int
+
+
+def collate(rows: Sequence[Row], length: int | None = None) -> Batch:
+    """Pad on the right, where a causal model cannot see it, so that no attention mask is needed.
+
+    `labelled` indexes the flattened positions whose next token is trained, and `targets` holds those tokens.
+    """
+    length = length or max(len(row.input_ids) for row in rows)
+    input_ids = np.zeros((len(rows), length), np.int64)
+    targets = np.full_like(input_ids, UNTRAINED)
+    position_ids = np.tile(np.arange(length), (len(rows), 1))
+    for index, row in enumerate(rows):
+        input_ids[index, : len(row.input_ids)] = row.input_ids
+        targets[index, : len(row.labels) - 1] = row.labels[1:]
+        for start in np.cumsum(row.segment_lengths[:-1], dtype=int):
+            position_ids[index, start:] = np.arange(length - start)
+    # Without a single position the head would get no gradient, and the other ranks would wait for one.
+    labelled = np.flatnonzero(targets != UNTRAINED) if (targets != UNTRAINED).any() else np.zeros(1, np.int64)
+    batch = {"input_ids": input_ids, "labelled": labelled, "targets": targets.ravel()[labelled]}
+    if any(len(row.segment_lengths) > 1 for row in rows):
+        batch["position_ids"] = position_ids
+    return {key: torch.from_numpy(array) for key, array in batch.items()}
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a batch is dealt out to the ranks, and to each rank's forward passes."""
+
+    rank: int
+    ranks: int
+    passes: int
+    length: int | None = None
+    """Pad every row to this, where shapes should not change."""
+
+    @classmethod
+    def of(cls, rows: int, micro_batch: int, rank: int, ranks: int, length: int | None = None) -> "Split":
+        return cls(rank, ranks, math.ceil(rows / ranks / micro_batch), length)
+
+    def share(self, batch: Sequence[Row]) -> Share:
+        rows = [batch[index] for index in range(self.rank, len(batch), self.ranks)]
+        groups = (rows[start :: self.passes] or [_FILLER] for start in range(self.passes))
+        return Share(
+            micro_batches=[collate(group, self.length) for group in groups],
+            labels=sum(int((row.labels != UNTRAINED).sum()) for row in rows),
+            tokens=sum(len(row.input_ids) for row in rows),
+        )
+
+
+@dataclass(frozen=True)
+class StepShares(torch.utils.data.Dataset[Share]):
+    """Item `s` is this rank's share of the batch of step `s`, counted from 0."""
+
+    order: BatchOrder
+    split: Split
+
+    def __getitem__(self, step: int) -> Share:
+        return self.split.share(self.order.rows_of_step(step))

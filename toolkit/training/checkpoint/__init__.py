@@ -1,0 +1,1 @@
+"""Checkpoints on `torch.distributed.checkpoint`, in the format that docs/checkpoints.md describes."""

@@ -1,0 +1,65 @@
+"""Copying this rank's part of the state to host memory, which is all of a save that training waits for."""
+
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from toolkit.training.checkpoint.layout import Chunk, Index, StoredTensor
+
+
+class Stage(StorageWriter):
+    """DCP decides which rank stores which chunk; this lays them out as the bytes of that rank's file."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.index = Index(tensors={})
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+
+    @property
+    def content(self) -> memoryview:
+        return self._buffer.numpy().data
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        tensors: list[Any] = [planner.resolve_data(item) for item in plan.items]
+        size = sum(tensor.nbytes for tensor in tensors)
+        # Kept between saves: touching fresh memory costs several times as much as the copy.
+        if size != len(self._buffer):
+            self._buffer = torch.empty(size, dtype=torch.uint8)
+        self.index, start = Index(tensors={}), 0
+        for item, tensor in zip(plan.items, tensors, strict=True):
+            assert item.tensor_data is not None
+            box, length = item.tensor_data.chunk, tensor.nbytes
+            if length:
+                self._buffer[start : start + length].copy_(tensor.detach().reshape(-1).contiguous().view(torch.uint8))
+            chunk = Chunk(
+                offsets=tuple(box.offsets), sizes=tuple(box.sizes), file=self.file, start=start, length=length
+            )
+            dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(item.tensor_data.size)
+            stored = self.index.tensors.setdefault(item.index.fqn, StoredTensor(dtype=dtype, shape=shape, chunks=[]))
+            stored.chunks += [chunk] if length else []
+            start += length
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([])
+        return done
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        """A stage belongs to no checkpoint in particular."""
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """All ranks stage alike."""
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """DCP's own metadata is a pickle; our index takes its place, and is written with the files."""
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False

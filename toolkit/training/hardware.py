@@ -1,0 +1,54 @@
+"""The device at hand, and the precision that suits it."""
+
+import platform
+from pathlib import Path
+
+import torch
+
+from toolkit.console import warn
+from toolkit.errors import InputError
+from toolkit.recipe.training import TrainingConfig
+
+_CPU_INFO = Path("/proc/cpuinfo")
+
+
+def choose_device(*, use_cpu: bool, local_rank: int = 0) -> torch.device:
+    if use_cpu or not torch.cuda.is_available():
+        return torch.device("cpu")
+    # With one task per GPU, SLURM may show each task only its own.
+    return torch.device("cuda", local_rank % torch.cuda.device_count())
+
+
+def _cpu_field(name: str) -> str:
+    lines = _CPU_INFO.read_text().splitlines() if _CPU_INFO.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return _cpu_field("model name") or platform.machine()
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_field("flags").split()))
+
+
+def choose_bf16(training: TrainingConfig, device: torch.device) -> bool:
+    is_native = has_native_bf16(device)
+    if training.bf16 and not is_native:
+        if device.type == "cuda":
+            raise InputError("training.bf16", f"{device_name(device)} has no bf16.", "Remove it to train in fp32.")
+        warn("This CPU only emulates bf16, which is many times slower than fp32. Remove training.bf16 to avoid it.")
+    return is_native if training.bf16 is None else training.bf16
+
+
+def choose_tf32(training: TrainingConfig, device: torch.device, *, bf16: bool) -> bool | None:
+    """None where the device has no such mode, which came with bf16."""
+    if device.type == "cuda" and has_native_bf16(device):
+        return bf16 if training.tf32 is None else training.tf32
+    if training.tf32 and not training.use_cpu:
+        raise InputError("training.tf32", f"{device_name(device)} has no TF32.", "Remove it.")
+    return None

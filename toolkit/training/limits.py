@@ -1,0 +1,35 @@
+"""What may end an attempt before the run is finished."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+@dataclass(frozen=True)
+class Limits:
+    stop_at_step: int | None = None
+    deadline: float | None = None
+    """On the clock of `time.monotonic`."""
+    signalled: threading.Event = field(default_factory=threading.Event)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """A signal only records a wish, since the other ranks may not have heard it. A second Ctrl-C aborts."""
+
+        def record(number: int, frame: FrameType | None) -> None:
+            if number == signal.SIGINT and self.signalled.is_set():
+                raise KeyboardInterrupt
+            self.signalled.set()
+
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, record) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

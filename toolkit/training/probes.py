@@ -1,0 +1,49 @@
+"""Trying the model on a few tokens, since some architectures run without complaint and see what they must not."""
+
+import torch
+from torch import nn
+
+from toolkit.errors import InputError
+from toolkit.recipe.schema import Recipe
+from toolkit.training.loss import NextTokenLoss
+
+# A difference counts when it is this share of the one that real dependence makes; rounding stays far below it.
+_LEAK = 0.02
+_SHIFT = 0.3
+
+
+@torch.no_grad()
+def check_attention(model: nn.Module, loss: NextTokenLoss, recipe: Recipe, device: torch.device, tokens: int) -> None:
+    """The model must not see later tokens, nor, in a packed row, other examples."""
+    half = min(recipe.data.sequence_length // 2, 8)
+    a, b, c = (torch.arange(3 * half).view(3, half) * 7 + 3) % tokens
+    if torch.equal(a, c):
+        c = (a + 1) % tokens
+    restarting, running = torch.arange(half).repeat(2), torch.arange(2 * half)
+
+    def halves(*rows: tuple[torch.Tensor, torch.Tensor], positions: list[torch.Tensor] | None = None) -> torch.Tensor:
+        batch = {"input_ids": torch.stack([torch.cat(row) for row in rows])}
+        batch["labelled"] = torch.arange(batch["input_ids"].numel())
+        if positions:
+            batch["position_ids"] = torch.stack(positions)
+        logits = loss.logits(model, {key: tensor.to(device) for key, tensor in batch.items()})
+        return logits.float().view(len(rows), 2, -1)
+
+    model.eval()
+    ba, bc, ab, cb = halves((b, a), (b, c), (a, b), (c, b))
+    influence = torch.dist(ab[1], cb[1])
+    if torch.dist(ba[0], bc[0]) > _LEAK * influence:
+        raise InputError(
+            "model",
+            "this model sees the tokens that it is asked to predict.",
+            "Choose a decoder-only model; an encoder such as BERT needs model.config.is_decoder: true.",
+        )
+    if recipe.data.packing and (recipe.task == "sft" or recipe.data.isolate_documents):
+        after_a, after_c, alone = halves((a, b), (c, b), (b, a), positions=[restarting, restarting, running])
+        leaks = torch.dist(after_a[1], after_c[1]) > _LEAK * influence
+        if leaks or torch.dist(after_a[1], alone[0]) > _SHIFT * torch.dist(ab[1], ba[0]):
+            raise InputError(
+                "data.packing",
+                "this architecture cannot keep the examples of a packed row apart.",
+                "Set data.packing to false.",
+            )

@@ -1,0 +1,119 @@
+"""The Trainer subclass: the whole run is one pass over the steps, and every loss is a mean over label tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import DefaultFlowCallback, PrinterCallback, TrainerControl, TrainingArguments
+
+from toolkit.data.rows import Row
+from toolkit.training.batches import Batch, Share, Split, StepShares
+from toolkit.training.loss import NextTokenLoss
+from toolkit.training.progress import Meter, check_finite
+from toolkit.training.world import World
+from toolkit.upstream.trainer import SteppingTrainer
+
+
+class RecipeTrainer(SteppingTrainer):
+    control: TrainerControl
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        *,
+        shares: StepShares,
+        validation: Sequence[Row] | None,
+        loss: NextTokenLoss,
+        meter: Meter,
+        world: World,
+    ) -> None:
+        super().__init__(model, args)
+        self.remove_callback(DefaultFlowCallback)
+        self.remove_callback(PrinterCallback)
+        self._shares = shares
+        self._validation = validation
+        self.loss = loss
+        self._meter = meter
+        self._world = world
+
+    def get_train_dataloader(self) -> DataLoader[Share]:
+        def remaining_steps() -> Iterator[int]:
+            # A generator, so that it starts from wherever a callback has restored the run to.
+            self._meter.restart_clock()
+            if not self.control.should_training_stop:
+                yield from range(self.state.global_step, self.args.max_steps)
+
+        # The shares are this rank's already, so Accelerate must not shard this loader again.
+        return DataLoader(
+            self._shares,
+            batch_size=None,
+            sampler=remaining_steps(),
+            num_workers=self.args.dataloader_num_workers,
+            pin_memory=self.args.dataloader_pin_memory,
+        )
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> tuple[int, ...]:
+        steps, rows_per_step = args.max_steps, self.get_total_train_batch_size(args)
+        rows, passes = steps * rows_per_step, steps * args.gradient_accumulation_steps
+        return 1, steps, rows, rows, rows_per_step, passes, steps
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Share], *_: Any) -> tuple[list[Batch], int | None]:
+        share = next(epoch_iterator, None)
+        if share is None:
+            return [], None
+        labels, tokens = map(int, self._world.total([share.labels, share.tokens]))
+        self._meter.begin_step(labels, tokens)
+        return share.micro_batches, labels
+
+    def compute_loss(self, model: nn.Module, inputs: Batch, *, num_items_in_batch: int) -> torch.Tensor:
+        summed = self.loss(model, inputs)
+        self._meter.add_loss(summed)
+        # Gradients are averaged over the ranks, and what is wanted is their sum.
+        return summed * (self._world.data_size / num_items_in_batch)
+
+    def finish_step(self, grad_norm: torch.Tensor | float, learning_rate: float) -> None:
+        self._meter.end_step(grad_norm)
+        if self.control.should_log:
+            self.log({**self._meter.report(), "learning_rate": learning_rate})
+        if self.control.should_evaluate:
+            self.evaluate()
+        if self.control.should_save or self.control.should_training_stop:
+            self._meter.settle()
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    @torch.no_grad()
+    def evaluate(self, **_: Any) -> dict[str, float]:
+        """The loss on the validation rows, each counted once whatever the number of ranks."""
+        assert self._validation is not None
+        self._meter.settle()
+        self.model_wrapped.eval()
+        world = self._world
+        rows_per_pass = self.args.per_device_eval_batch_size * world.data_size
+        split = Split(world.data_rank, world.data_size, passes=1, length=self._shares.split.length)
+        summed, labels = torch.zeros((), dtype=torch.float64, device=world.device), 0
+        with self._meter.paused():
+            for start in range(0, len(self._validation), rows_per_pass):
+                indices = range(start, min(start + rows_per_pass, len(self._validation)))
+                share = split.share([self._validation[index] for index in indices])
+                batch = {key: tensor.to(world.device) for key, tensor in share.micro_batches[0].items()}
+                summed += self.loss(self.model_wrapped, batch)
+                labels += share.labels
+            total_loss, total_labels = world.total([summed.item(), labels])
+        check_finite(total_loss, "validation loss", self.state.global_step)
+        metrics = {"eval_loss": total_loss / total_labels}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        # Stock Trainer also keeps every line in memory, and closes with a summary of figures that we do not use.
+        if "train_runtime" not in logs:
+            self.control = self.callback_handler.on_log(self.args, self.state, self.control, logs)
+
+    def floating_point_ops(self, inputs: Batch) -> int:
+        """Nothing reads this, and stock Trainer counts the parameters anew for every pass."""
+        return 0

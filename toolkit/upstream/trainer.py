@@ -1,0 +1,25 @@
+"""The private methods of `transformers.Trainer` that we override, behind names of our own."""
+
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+
+class SteppingTrainer(Trainer):
+    """Hands what follows an optimizer step to `finish_step`.
+
+    Stock Trainer logs a mean of means rather than the mean over tokens, and saves in a format that is neither
+    atomic nor independent of the hardware. No callback is given the gradient norm, or a turn after evaluation.
+    """
+
+    _finished_step = 0
+
+    def finish_step(self, grad_norm: torch.Tensor | float, learning_rate: float) -> None:
+        raise NotImplementedError
+
+    def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, learning_rate: Any = None) -> None:
+        # It is called once more when the epoch ends, and also where no step was taken.
+        if learning_rate is not None and self.state.global_step > self._finished_step:
+            self._finished_step = self.state.global_step
+            self.finish_step(grad_norm, learning_rate)

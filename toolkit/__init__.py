@@ -1,0 +1,5 @@
+"""Pretrain and fine-tune language models from YAML recipes. Only the names in `__all__` are public."""
+
+from toolkit.errors import InputError, RunError, ToolkitError
+
+__all__ = ["InputError", "RunError", "ToolkitError"]

@@ -1,0 +1,78 @@
+"""All that a run needs before it trains: slow, fallible, and safe to do on a login node."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from toolkit.console import say
+from toolkit.data.order import BatchOrder
+from toolkit.data.prepare import PreparedData, prepare_data, prepare_shard
+from toolkit.data.sources.stores.local import LocalStore
+from toolkit.data.store.entry import digest
+from toolkit.data.tokenizer import load_tokenizer
+from toolkit.inference.sampling import encode_prompt
+from toolkit.models.blueprint import Blueprint, check_model, draw_blueprint
+from toolkit.models.config import context_length
+from toolkit.recipe.schema import Recipe
+from toolkit.runs.pretrained import weight_files
+from toolkit.runs.record import Fingerprints
+from toolkit.training.session import Course
+from toolkit.training.timetable import make_timetable
+
+
+@dataclass(frozen=True)
+class Preparation:
+    course: Course
+    tokenizer: PreTrainedTokenizerBase
+    data: PreparedData
+    fingerprints: Fingerprints
+
+    def describe_steps(self) -> str:
+        """Packing changes what a batch means, so it is spelt out."""
+        counts, timetable = self.data.summary.train, self.course.timetable
+        rows = self.course.blueprint.recipe.training.global_batch_size
+        examples, tokens = (total * rows / counts.rows for total in (counts.examples, counts.tokens))
+        epochs = f" ({timetable.max_steps / timetable.steps_per_epoch:.3g} epochs)" if timetable.steps_per_epoch else ""
+        return (
+            f"{timetable.max_steps:,} steps{epochs} of {rows:,} rows, "
+            f"with about {examples:,.{0 if examples >= 10 else 2}f} examples and {tokens:,.0f} tokens a step."
+        )
+
+
+def prepare_run(recipe: Recipe) -> Preparation:
+    """The cheap checks come first, so that a mistake is found before any download or tokenising."""
+    training = recipe.training
+    config = check_model(recipe)
+    tokenizer = load_tokenizer(recipe)
+    _check_prompts(recipe, tokenizer, context_length(config) if recipe.model.name else recipe.data.sequence_length)
+    data = prepare_data(recipe, tokenizer)
+    order = BatchOrder(data.train, training.global_batch_size, training.order_seed)
+    timetable = make_timetable(training, order.steps_per_epoch, has_validation=data.validation is not None)
+    blueprint = draw_blueprint(recipe, config, tokenizer)
+    fingerprints = Fingerprints(data=data.fingerprint, base_model=_fingerprint_weights(blueprint))
+    return Preparation(Course(blueprint, order, data.validation, timetable), tokenizer, data, fingerprints)
+
+
+def prepare(recipe: Recipe, shard: tuple[int, int] | None = None) -> None:
+    """Download and tokenise all that the run needs, or only share I of N of its files."""
+    if shard is not None:
+        check_model(recipe)
+        prepare_shard(recipe, load_tokenizer(recipe), shard)
+        return
+    preparation = prepare_run(recipe)
+    if preparation.data.was_cached:
+        say(str(preparation.data.summary))
+    say(f"Ready: {preparation.describe_steps()}")
+
+
+def _check_prompts(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, context: int | None) -> None:
+    limit = min(context or tokenizer.model_max_length, tokenizer.model_max_length)
+    for index, prompt in enumerate(recipe.samples.prompts if recipe.samples else ()):
+        encode_prompt(tokenizer, prompt, f"samples.prompts[{index}]", chat=recipe.task == "sft", context=limit)
+
+
+def _fingerprint_weights(blueprint: Blueprint) -> str | None:
+    if blueprint.weights is None:
+        return None
+    files = [blueprint.weights / "config.json", *weight_files(blueprint.weights)]
+    return digest([LocalStore("model.name").describe(str(file)).version for file in files])

@@ -1,0 +1,27 @@
+"""Generating from a trained model."""
+
+from collections.abc import Sequence
+
+import torch
+
+from toolkit.inference.loading import load_for_inference, load_saved_tokenizer
+from toolkit.inference.sampling import Sampling, encode_prompt, generate, usable_context
+from toolkit.training.hardware import choose_device, has_native_bf16
+
+
+def print_samples(
+    name: str, prompts: Sequence[str], how: Sampling, *, chat: bool, use_cpu: bool = False, show_question: bool = False
+) -> None:
+    """Print each prompt with its continuation, or under `chat` the answer to it, to standard output."""
+    device = choose_device(use_cpu=use_cpu)
+    dtype = torch.bfloat16 if device.type == "cuda" and has_native_bf16(device) else torch.float32
+    model = load_for_inference(name, "MODEL", device, dtype)
+    tokenizer = load_saved_tokenizer(name, "MODEL")
+    for prompt in prompts:
+        ids = encode_prompt(tokenizer, prompt, "--prompt", chat=chat, context=usable_context(model, tokenizer))
+        if not chat:
+            print(prompt, end="", flush=True)
+        elif show_question:
+            print(f"> {prompt}", flush=True)
+        generate(model, tokenizer, ids, how, lambda piece: print(piece, end="", flush=True))
+        print()

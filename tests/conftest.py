@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from toolkit.upstream.startup import calm_libraries
+
 # Set before any cloud client is imported, so that none looks for a metadata server or finds real keys.
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "GOOGLE_APPLICATION_CREDENTIALS"):
     os.environ.pop(name, None)
@@ -18,8 +20,9 @@ os.environ.update(
     CLOUDSDK_CORE_CHECK_GCE_METADATA="false",
     WANDB_MODE="offline",
     HF_HUB_DISABLE_TELEMETRY="1",
-    USE_HUB_KERNELS="NO",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
+calm_libraries()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

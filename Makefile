@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+EXTRAS := s3,gcs,dev
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: install demo test test-full lint format reference pins services
+
+install: $(VENV)/installed
+
+demo: $(VENV)/installed-base
+	$(BIN)/toolkit train demo
+
+test: install services
+	$(PYTEST) -m "not full"
+
+test-full: install services
+	$(PYTEST)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# The JSON Schema and docs/recipe-reference.md, after a change to the recipe's schema.
+reference: install
+	$(BIN)/python -m toolkit.recipe.reference
+
+# Records the installed versions as the tested set. torch is left out, with what it decides, since yours is kept.
+pins: install
+	{ echo "# The tested versions, written by \`make pins\`."; $(BIN)/pip freeze --local --exclude-editable \
+		| grep -viE '^(torch|triton|sympy|mpmath|networkx|setuptools)[= ]|^(nvidia|cuda)-'; } > constraints.txt
+
+# A torch that this Python already has was built for this machine, so the environment is made to see it.
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV) $$($(PYTHON) scripts/torch_choice.py venv-options)
+
+$(VENV)/installed-base: setup.cfg constraints.txt | $(BIN)/python
+	$(BIN)/python scripts/torch_choice.py install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/installed: $(VENV)/installed-base
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+# The S3 tests run a real MinIO. Without one they skip, and say so.
+services: | $(BIN)/python
+	@command -v minio >/dev/null || test -x $(VENV)/services/bin/minio || ! command -v micromamba >/dev/null \
+		|| micromamba create --yes --quiet --prefix $(CURDIR)/$(VENV)/services --channel conda-forge minio-server

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-EXTRAS := s3,gcs,dev
+EXTRAS := s3,gcs,quant,deepspeed,fp8,dev
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test test-full lint format reference pins services

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from toolkit.errors import InputError
 
-_MODULES = {"s3": "s3fs", "gcs": "gcsfs"}
+_MODULES = {"s3": "s3fs", "gcs": "gcsfs", "quant": "bitsandbytes", "deepspeed": "deepspeed", "fp8": "torchao"}
 
 
 def require_extra(extra: str, place: str) -> None:

@@ -37,11 +37,10 @@ ACCUMULATION = "training.gradient_accumulation_steps"
 _OFF, _ON, _NEVER = (False,), (True,), ()
 
 REFUSALS: dict[str, Refusal] = {
-    **dict.fromkeys(("parallel", "export", "hub", "model.quantization"), UNSUPPORTED),
+    **dict.fromkeys(("export", "hub"), UNSUPPORTED),
     **_group(
         "training",
         UNSUPPORTED.cause,
-        fp8=_OFF,
         report_to=("none", [], ["none"]),
         run_name=_NEVER,
         project=_NEVER,
@@ -116,7 +115,6 @@ REFUSALS: dict[str, Refusal] = {
         accelerator_config=_NEVER,
         local_rank=(-1,),
         ddp_backend=_NEVER,
-        ddp_timeout=_NEVER,
         ddp_find_unused_parameters=_OFF,
         ddp_bucket_cap_mb=_NEVER,
         ddp_broadcast_buffers=_NEVER,

@@ -16,6 +16,8 @@ class ModelConfig(Section):
     """A Hub id, a model folder or a finished run."""
     revision: str | None = None
     """The Hub branch, tag or commit of `name`."""
+    quantization: Literal["nf4", "fp4", "int8"] | None = None
+    """Hold the frozen weights in 4 or 8 bits with bitsandbytes, and train an adapter on them (QLoRA)."""
     config: dict[str, Any] = Field(default_factory=dict)
     """Keys of the architecture's config class. The vocabulary size follows the tokenizer."""
 

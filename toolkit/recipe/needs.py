@@ -160,6 +160,21 @@ def needs() -> Iterator[Need]:
         "Remove it, or set `training.lr_scheduler_type: constant_with_warmup`.",
         idle=(0,),
     )
+    yield Need(
+        ("parallel.replicas",),
+        ("parallel.strategy",),
+        lambda strategy: strategy == "hsdp",
+        "Only `hsdp` keeps several copies of a sharded model.",
+        "Remove it, or set `parallel.strategy: hsdp`.",
+    )
+    yield Need(
+        ("parallel.offload",),
+        ("parallel.strategy",),
+        lambda strategy: strategy not in (None, "ddp"),
+        "Only sharded state can be offloaded, and `ddp` shards nothing.",
+        "Remove it, or set `parallel.strategy` to fsdp, hsdp, zero2 or zero3.",
+        idle=(False,),
+    )
     yield from map(_schedule_need, KEY_TYPES)
     yield Need(
         ("lora.layers_pattern",),

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from toolkit.recipe.data import DataConfig, TokenizerConfig
 from toolkit.recipe.model import LoraConfig, ModelConfig
+from toolkit.recipe.parallel import ParallelConfig
 from toolkit.recipe.section import Location, Section
 from toolkit.recipe.training import TrainingConfig
 
@@ -35,4 +36,5 @@ class Recipe(Section):
     lora: LoraConfig | None = None
     data: DataConfig
     training: TrainingConfig = Field(default_factory=TrainingConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     samples: SamplesConfig | None = None

@@ -20,7 +20,17 @@ Schedule = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
-Optimizer = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd", "adagrad", "rmsprop"]
+Optimizer = Literal[
+    "adamw_torch_fused",
+    "adamw_torch",
+    "adafactor",
+    "sgd",
+    "adagrad",
+    "rmsprop",
+    "adamw_8bit",
+    "adamw_bnb_8bit",
+    "paged_adamw_8bit",
+]
 
 
 class TrainingConfig(Section):
@@ -68,6 +78,8 @@ class TrainingConfig(Section):
     """Compute in bfloat16. The default is true where the device has it natively."""
     tf32: bool | None = None
     """Let fp32 matrix products use TF32 on GPUs that have it. The default follows `bf16`."""
+    fp8: bool = False
+    """Run the blocks' linear layers in FP8 through torchao: natively on Ada and Hopper GPUs, emulated on a CPU."""
     torch_compile: bool = False
     """Compile the model's blocks."""
     activation_checkpointing: bool = False
@@ -78,6 +90,8 @@ class TrainingConfig(Section):
     """Use deterministic kernels alone, so that a GPU run repeats bit for bit."""
     torch_empty_cache_steps: PositiveInt | None = None
     """Release the device's cached memory every so many steps."""
+    ddp_timeout: PositiveInt = 1800
+    """Seconds that a process waits for the others, at the start or within a step."""
     dataloader_num_workers: NonNegativeInt = 0
     """Processes that read batches ahead."""
     dataloader_pin_memory: bool = True

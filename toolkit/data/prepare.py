@@ -40,26 +40,26 @@ class PreparedData:
 
 def prepare_data(recipe: Recipe, tokenizer: "PreTrainedTokenizerBase") -> PreparedData:
     """Tokenise and lay out whatever the cache lacks. Any number of processes may call this at once."""
-    cache = Cache(recipe.data.cache)
+    cache = Cache.at(recipe.data.cache)
     sides = list_jobs(recipe, tokenizer)
     with cache.explaining_failures():
         plan = Plan(recipe, *store_sources(recipe, tokenizer, cache, sides))
-        entry, was_cached = _layout(plan, cache)
+        entry, was_cached = _layout(plan, cache.without_bucket())
     train, validation = plan.rows(entry)
     summary = plan.summary(entry)
     if not was_cached:
         say(str(summary))
-    if summary.overlap:
+    if summary.validation and summary.overlap:
         warn(
-            f"data.validation: {counted(summary.overlap, 'example')} also in the training data. "
-            "The validation loss will look better than it is."
+            f"data.validation: The training data also holds {summary.overlap:,} of its "
+            f"{counted(summary.validation.examples, 'example')}, so the validation loss will look better than it is."
         )
     return PreparedData(train, validation, plan.fingerprint(train), summary, was_cached)
 
 
 def prepare_shard(recipe: Recipe, tokenizer: "PreTrainedTokenizerBase", shard: tuple[int, int]) -> None:
     """Tokenise share I of N of the files, for `shard = (I, N)` with I from 0. `prepare_data` then finds them."""
-    cache = Cache(recipe.data.cache)
+    cache = Cache.at(recipe.data.cache)
     jobs = _all_jobs(list_jobs(recipe, tokenizer))
     share = share_of(jobs, *shard)
     needed = [job for job in share if not (cache.bucket and cache.bucket.holds(job.name))]
@@ -116,7 +116,7 @@ def _report_bad_rows(recipe: Recipe, shards: Sequence[Shard]) -> None:
 
 
 def _layout(plan: Plan, cache: Cache) -> tuple[Entry, bool]:
-    """The plan's entry, and whether it was there already."""
+    """The plan's entry, and whether it was there already. It is cheap, so each node makes its own, also offline."""
     name = f"layouts/{plan.key}"
     if entry := cache.find(name):
         return entry, True
@@ -124,8 +124,6 @@ def _layout(plan: Plan, cache: Cache) -> tuple[Entry, bool]:
     try:
         if entry := cache.recover(name):
             return entry, True
-        entry = plan.build(cache.folder(name))
-        cache.publish(name, entry)
-        return entry, False
+        return plan.build(cache.folder(name)), False
     finally:
         lock.release()

@@ -71,6 +71,8 @@ def _units(items: Iterable[Item], source: Source, encoder: Encoder) -> Iterator[
         unit = recognise(item, source, encoder.task) if isinstance(item, Record) else cast(BadRecord, item)
         if not isinstance(unit, Document):
             yield unit
+        elif unit.text.isspace():
+            yield Stretch(unit.place, "")
         elif bad := _unknown_characters(unit, encoder):
             yield bad
         elif len(unit.text) <= STRETCH_CHARACTERS:

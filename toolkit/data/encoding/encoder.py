@@ -98,7 +98,7 @@ class Encoder:
 
     def _frame(self, stretch: Stretch, ids: list[int]) -> list[int] | None:
         """A stretch's ids with the BOS and EOS that are due, or None for a blank document."""
-        if stretch.starts and stretch.ends and (not ids or stretch.text.isspace()):
+        if stretch.starts and stretch.ends and not ids:
             return None
         del ids[: stretch.context_tokens]
         if stretch.starts:

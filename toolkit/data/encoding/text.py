@@ -17,6 +17,9 @@ _LONGEST_STRETCH = 1 << 21
 _WORD_END = re.compile(r"(?<=\S)\s")
 _OTHER_BOUNDARY = re.compile(r"\b")
 
+# A position, with the `context` and `context_tokens` of the stretch that starts there.
+_Cut = tuple[int, str, int]
+
 
 class Stretch(NamedTuple):
     """Part of a document.
@@ -40,34 +43,41 @@ def stretches(place: str, pieces: Iterable[str], tokenizer: "Tokenizer") -> Iter
     for piece in pieces:
         text, start = text[start:] + piece, 0
         while len(text) - start >= search + _SEARCH_CHARACTERS + _CONTEXT_CHARACTERS:
-            found = _find_cut(text, start + search, tokenizer)
+            found = _safe_cut(text, start + search, tokenizer)
             if found is None and search < _LONGEST_STRETCH:
                 search += STRETCH_CHARACTERS
                 continue
-            cut, context, context_tokens = found or (start + search, "", 0)
+            cut, context, context_tokens = found or _forced_cut(text, start + search, tokenizer)
             yield head._replace(text=text[start:cut])
             head = Stretch(place, "", False, False, context, context_tokens)
             start, search = cut, STRETCH_CHARACTERS
     yield head._replace(text=text[start:], ends=True)
 
 
-def _find_cut(text: str, origin: int, tokenizer: "Tokenizer") -> tuple[int, str, int] | None:
+def _safe_cut(text: str, origin: int, tokenizer: "Tokenizer") -> _Cut | None:
     """A place soon after `origin` where the tokens on the left do not depend on the text on the right."""
-
-    def ids(start: int, stop: int) -> list[int]:
-        return tokenizer.encode_batch_fast([text[start:stop]], add_special_tokens=False)[0].ids
-
-    def tokens_before(cut: int, context: int) -> int | None:
-        left, both = ids(cut - context, cut), ids(cut - context, cut + _CONTEXT_CHARACTERS)
-        return len(left) if both[: len(left)] == left else None
-
     boundaries = (
         islice(pattern.finditer(text, origin, origin + _SEARCH_CHARACTERS - 1), _CANDIDATES)
         for pattern in (_WORD_END, _OTHER_BOUNDARY)
     )
     for cut in chain((match.start() for match in chain(*boundaries)), range(origin, origin + _CANDIDATES)):
-        count = tokens_before(cut, _CONTEXT_CHARACTERS)
+        left, right = text[cut - _CONTEXT_CHARACTERS : cut], text[cut : cut + _CONTEXT_CHARACTERS]
+        count = _tokens_unchanged_by(right, left, tokenizer)
         # In a long run of digits or of one character, tokens depend on where the run began: two starts must agree.
-        if count is not None and tokens_before(cut, _CONTEXT_CHARACTERS - 1) is not None:
-            return cut, text[cut - _CONTEXT_CHARACTERS : cut], count
+        if count is not None and _tokens_unchanged_by(right, left[1:], tokenizer) is not None:
+            return cut, left, count
     return None
+
+
+def _forced_cut(text: str, cut: int, tokenizer: "Tokenizer") -> _Cut:
+    """The ids around it may differ from those of the whole, and they spell the same text."""
+    count = _tokens_unchanged_by(text[cut : cut + _CONTEXT_CHARACTERS], "\n", tokenizer)
+    return (cut, "", 0) if count is None else (cut, "\n", count)
+
+
+def _tokens_unchanged_by(right: str, left: str, tokenizer: "Tokenizer") -> int | None:
+    """The number of tokens in `left`, if they stay the same when `right` follows."""
+    alone, both = (
+        tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids for text in (left, left + right)
+    )
+    return len(alone) if both[: len(alone)] == alone else None

@@ -39,8 +39,14 @@ class Plan:
         self.key = digest([ORDER_VERSION, contents, split, settings, bool(self._weights)])
 
     def build(self, folder: Path) -> Entry:
-        empty_folder(folder)
         task, config = self._recipe.task, self._recipe.data
+        if config.isolate_documents and config.sequence_length < 4:
+            raise InputError(
+                "data.sequence_length",
+                "With data.isolate_documents, a row this short may hold nothing to predict.",
+                "Set it to 4 or more.",
+            )
+        empty_folder(folder)
         selection = Selection(self._recipe, self._train, self._validation)
         counts = {}
         for name, pool in self._pools.items():

@@ -26,7 +26,7 @@ def training_examples(
 ) -> Iterator[Shown]:
     """The first `limit` examples, each cut to `most_tokens`. The data is prepared unless its start suffices."""
     train = list_jobs(recipe, tokenizer)[0]
-    cache = Cache(recipe.data.cache)
+    cache = Cache.at(recipe.data.cache)
     if limit is not None and not all(cache.find(job.name) for jobs in train.values() for job in jobs):
         head = Head(recipe, Encoder(tokenizer, recipe.task), most_tokens).read(train, limit)
         if head is not None:

@@ -61,7 +61,7 @@ class Head:
                 # A source of one document would give its tail instead.
                 if len(found) == limit and (not self._share or (has_held_out and read > 1)):
                     return found
-            if read < 2:
+            if self._share and read < 2:
                 return None
         return None
 

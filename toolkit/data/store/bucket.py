@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from toolkit.console import warn
+from toolkit.console import say, warn
 from toolkit.data.store.entry import MANIFEST, DamagedEntry, Entry, digest, empty_folder, read_json, seal
 from toolkit.errors import InputError
 from toolkit.storage import open_filesystem, without_secrets
@@ -19,6 +19,7 @@ class Bucket:
         self._url = url
         self._place = place
         self._receipt = f"published-{digest(url)}"
+        self._has_downloaded = False
 
     def is_known_to_hold(self, entry: Entry) -> bool:
         """Answered from a local receipt, so that a warm start needs no network."""
@@ -46,6 +47,9 @@ class Bucket:
         """Copy an entry into `folder`. None means that the bucket has no whole one."""
         if not self.holds(name):
             return None
+        if not self._has_downloaded:
+            say(f"Copying prepared tokens from {without_secrets(self._url)}.")
+            self._has_downloaded = True
         empty_folder(folder)
         try:
             manifest = read_json(self._copy(f"{name}/{MANIFEST}", folder / "incoming.json"))

@@ -1,5 +1,6 @@
 """The token cache: entries in a local folder, which a bucket may stand behind."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,21 +14,31 @@ from toolkit.data.store.entry import DamagedEntry, Entry, empty_folder, open_ent
 from toolkit.errors import InputError, RunError
 from toolkit.storage import is_url, local_cache
 
-# Names the files of an entry and what goes into them. Entries of another version are ignored.
+# Raise this when an entry's files change, or when the same records start to give other tokens or masks.
 STORE_VERSION = 1
 _FOLDER = f"tokens-v{STORE_VERSION}"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Cache:
     """Entries by name. A name covers all that the content depends on, so an entry is never stale."""
 
-    def __init__(self, configured: str | None) -> None:
+    def __init__(self, root: Path, bucket: Bucket | None, place: str) -> None:
+        self._root = root
+        self.bucket = bucket
+        self._place = place
+
+    @classmethod
+    def at(cls, configured: str | None) -> "Cache":
         """`configured` is the recipe's `data.cache`."""
         location = configured or os.environ.get("TOOLKIT_CACHE", "")
-        self._place = "data.cache" if configured else "$TOOLKIT_CACHE"
-        self.bucket = Bucket(f"{location.rstrip('/')}/{_FOLDER}", self._place) if is_url(location) else None
-        root = Path(configured) if configured and not self.bucket else local_cache()
-        self._root = root.absolute() / _FOLDER
+        place = "data.cache" if configured else "$TOOLKIT_CACHE"
+        bucket = Bucket(f"{location.rstrip('/')}/{_FOLDER}", place) if is_url(location) else None
+        folder = Path(configured) if configured and not bucket else local_cache()
+        return cls(folder.absolute() / _FOLDER, bucket, place)
+
+    def without_bucket(self) -> "Cache":
+        return Cache(self._root, None, self._place)
 
     def folder(self, name: str) -> Path:
         return self._root / name
@@ -90,13 +101,18 @@ class Cache:
                 "Run again. If nodes share this folder, its filesystem must support locks between them.",
             ) from None
         except OSError as error:
-            # Failed writes name no file.
-            if error.filename and not self._holds(Path(error.filename)):
+            if error.errno in _NO_ROOM:
+                raise RunError(
+                    self._place,
+                    f"The token cache in {self._root.parent} has no room: {error.strerror}.",
+                    "Free some space and run again, which continues the work, or move the cache with data.cache.",
+                ) from error
+            if not (error.filename and self._holds(Path(error.filename))):
                 raise
             raise InputError(
                 self._place,
-                f"The token cache in {self._root.parent} cannot be used: {error.strerror or error}.",
-                "Point data.cache or $TOOLKIT_CACHE at a folder that you can write to and that has room.",
+                f"The token cache in {self._root.parent} cannot be used: {error.strerror}.",
+                "Point data.cache or $TOOLKIT_CACHE at a folder that you can write to.",
             ) from error
 
     def _holds(self, path: Path) -> bool:

@@ -15,7 +15,7 @@ import xxhash
 MANIFEST = "manifest.json"
 _STAMPS = "verified.json"
 # Files up to this size are hashed at every start. Larger ones are hashed again only once they were touched.
-_ALWAYS_HASHED_BYTES = 1 << 20
+_ALWAYS_HASHED_BYTES = 1 << 16
 
 
 class DamagedEntry(Exception):

@@ -12,8 +12,11 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from toolkit.errors import InputError
 from toolkit.models.config import invalid_config, load_config
 from toolkit.models.lora import add_adapter
+from toolkit.models.low_precision import fp8_layers
+from toolkit.models.tensor_parallel import check_splittable
 from toolkit.recipe.schema import Recipe
 from toolkit.runs.pretrained import locate
+from toolkit.upstream.model_internals import find_blocks
 
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -28,16 +31,41 @@ class Blueprint:
     new_tokens: list[int]
     """Tokens that those weights have never seen."""
 
+    def outline(self) -> PreTrainedModel:
+        """The model as it is trained and exported, adapter included, with no memory behind its weights."""
+        config = copy.deepcopy(self.config)
+        text = config.get_text_config()
+        text.vocab_size = max(text.vocab_size, self.tokenizer_size)
+        return _outline(self.recipe, config, self.new_tokens)
+
+
+def _outline(recipe: Recipe, config: PreTrainedConfig, new_tokens: list[int]) -> PreTrainedModel:
+    model = empty_model(config)
+    with torch.device("meta"):
+        return add_adapter(model, recipe.lora, recipe.model, new_tokens) if recipe.lora else model
+
 
 def check_model(recipe: Recipe) -> PreTrainedConfig:
     """Build the model and its adapter without memory, to find what is wrong with them before any heavy work."""
     config = load_config(recipe)
-    model = empty_model(config)
+    model = _outline(recipe, config, [])
     if recipe.training.activation_checkpointing and not model.supports_gradient_checkpointing:
         raise InputError("training.activation_checkpointing", f"{config.model_type} does not support it.", "Remove it.")
-    if recipe.lora:
-        with torch.device("meta"):
-            add_adapter(model, recipe.lora, recipe.model)
+    by_block = {
+        "model.quantization": recipe.model.quantization,
+        "training.torch_compile": recipe.training.torch_compile,
+    }
+    for key, value in by_block.items():
+        if value and not find_blocks(model):
+            raise InputError(key, f"this works block by block, and {config.model_type} names no blocks.", "Remove it.")
+    if recipe.training.fp8 and not any(map(fp8_layers, find_blocks(model).values())):
+        raise InputError(
+            "training.fp8",
+            "no layer of this model can run in FP8, which needs nn.Linear layers with sizes that are multiples of 16.",
+            "Remove it, or choose an architecture such as llama; GPT-2's layers are Conv1D.",
+        )
+    if recipe.parallel.tensor > 1:
+        check_splittable(config, recipe.parallel.tensor)
     return config
 
 

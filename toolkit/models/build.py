@@ -1,7 +1,8 @@
 """Building a model part by part, so that under sharding no process ever holds the whole of it."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from typing import Protocol
 
 import torch
 import transformers
@@ -9,16 +10,21 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from toolkit.console import say
 from toolkit.errors import InputError
 from toolkit.models.blueprint import Blueprint, empty_model
 from toolkit.models.lora import add_adapter
+from toolkit.models.low_precision import convert_to_fp8, quantize_block
 from toolkit.models.seeds import seed_for
+from toolkit.upstream.mapped_memory import release_pages
 from toolkit.upstream.model_internals import find_blocks, initialise, recompute_rounded_buffers
 
 
-def build_model(
-    blueprint: Blueprint, device: torch.device, *, bf16: bool, shard: Callable[[nn.Module], None] = lambda part: None
-) -> PreTrainedModel:
+class Shard(Protocol):
+    def __call__(self, part: nn.Module, *, is_root: bool) -> None: ...
+
+
+def build_model(blueprint: Blueprint, device: torch.device, *, bf16: bool, shard: Shard) -> PreTrainedModel:
     """The model with its initial weights. `shard` is handed each block as it is finished, then the whole."""
     recipe = blueprint.recipe
     base = _map_weights(blueprint, bf16) if blueprint.weights else empty_model(blueprint.config)
@@ -39,10 +45,19 @@ def build_model(
         _place(part, skip, device, bf16)
 
     fill("", base, skip=set(blocks.values()))
+    fp8_count = 0
     for name, block in blocks.items():
         fill(name, block)
-        shard(block)
-    shard(model)
+        if recipe.model.quantization:
+            quantize_block(block, recipe.model.quantization, torch.bfloat16 if bf16 else torch.float32)
+        if recipe.training.fp8:
+            fp8_count += convert_to_fp8(block, device)
+        if recipe.training.torch_compile:
+            block.compile()  # In place, so that parameters keep their names. One compilation serves all blocks.
+        shard(block, is_root=False)
+    shard(model, is_root=True)
+    if recipe.training.fp8:
+        say(f"{fp8_count} linear layers run in FP8{', emulated on this CPU' if device.type == 'cpu' else ''}.")
     return model
 
 
@@ -111,7 +126,9 @@ def _place(part: nn.Module, skip: Collection[nn.Module], device: torch.device, b
     for parameter in _parameters(part, skip):
         stays_half = bf16 and not parameter.requires_grad and parameter.dtype != torch.float32
         # Always a copy, so that training never depends on a file that someone may replace.
-        parameter.data = parameter.data.to(device, torch.bfloat16 if stays_half else torch.float32, copy=True)
+        source = parameter.data
+        parameter.data = source.to(device, torch.bfloat16 if stays_half else torch.float32, copy=True)
+        release_pages(source)
     for module in _modules(part, skip):
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device, copy=True))

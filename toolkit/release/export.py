@@ -6,12 +6,11 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from toolkit.data.chat import stop_token_ids
 from toolkit.errors import RunError
-from toolkit.models.blueprint import Blueprint, empty_model
-from toolkit.models.lora import add_adapter
+from toolkit.models.blueprint import Blueprint
 from toolkit.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from toolkit.runs.patience import patiently
 from toolkit.runs.record import MODEL
@@ -59,15 +58,8 @@ def _read_weights(reader: CheckpointReader, scratch: Path) -> dict[str, torch.Te
     return weights
 
 
-def _resized_model(blueprint: Blueprint) -> PreTrainedModel:
-    config = copy.deepcopy(blueprint.config)
-    text = config.get_text_config()
-    text.vocab_size = max(text.vocab_size, blueprint.tokenizer_size)
-    return empty_model(config)
-
-
 def _save_model(weights: dict[str, torch.Tensor], blueprint: Blueprint, target: Path) -> None:
-    model = _resized_model(blueprint)
+    model = blueprint.outline()
     # A tensor with several names is stored under its first.
     if model.load_state_dict(weights, strict=False, assign=True).missing_keys:
         model.tie_weights()
@@ -76,10 +68,7 @@ def _save_model(weights: dict[str, torch.Tensor], blueprint: Blueprint, target: 
 
 
 def _save_adapter(weights: dict[str, torch.Tensor], blueprint: Blueprint, target: Path) -> None:
-    recipe = blueprint.recipe
-    assert recipe.lora is not None
-    with torch.device("meta"):
-        model = add_adapter(_resized_model(blueprint), recipe.lora, recipe.model, blueprint.new_tokens)
+    model = blueprint.outline()
     model.save_pretrained(target, state_dict=model.state_dict() | weights, save_embedding_layers=False)
     (target / "README.md").unlink(missing_ok=True)  # PEFT's card is a form with every field left blank.
 

@@ -35,6 +35,7 @@ _FREE = (
 # These only matter through the content that they lead to, so files may move.
 _DATA = ("data.*", "tokenizer.*")
 _BASE_MODEL = ("model.name", "model.revision")
+_LOCATIONS = ("output_dir", "data.train", "data.validation", "data.cache", "tokenizer.*", *_BASE_MODEL)
 _EVALUATION = ("training.eval_*",)
 
 
@@ -54,6 +55,11 @@ def _show(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, Mapping) for item in value) and value:
         return ", ".join(str(item["path"]) for item in value)
     return "unset" if value is None else str(value)
+
+
+def shared_settings(recipe: Recipe) -> dict[str, Any]:
+    """What every process of one launch must agree on. Files may lie elsewhere on each node."""
+    return {key: value for key, value in _settings(recipe.model_dump()) if not _matches(key, _LOCATIONS)}
 
 
 def _changed_settings(before: Recipe, after: Recipe) -> dict[str, str]:

@@ -39,6 +39,8 @@ class Attempt(BaseModel):
     device: str
     world_size: int
     strategy: str
+    tensor: int
+    offload: bool
     precision: str
     parameters_on_rank0: int
     versions: dict[str, str]

@@ -5,6 +5,8 @@ import math
 from transformers import TrainingArguments
 
 from toolkit.recipe.training import TrainingConfig
+from toolkit.training.hardware import choose_tf32
+from toolkit.training.strategies.strategy import Strategy
 from toolkit.training.world import World
 
 # These mean to Trainer what they mean in a recipe. The rest are carried out by our own callbacks.
@@ -39,6 +41,11 @@ class OneDeviceArguments(TrainingArguments):
         """A process drives one device. With more in sight, Trainer would wrap the model in DataParallel."""
         return min(super().n_gpu, 1)
 
+    @property
+    def place_model_on_device(self) -> bool:
+        """It is built there, and a sharded or offloaded model must not be moved."""
+        return False
+
 
 def choose_micro_batch(training: TrainingConfig, sequence_length: int, world: World) -> int:
     """The rows of one forward pass: a rank's rows, spread evenly over as few passes as the limit allows."""
@@ -48,24 +55,19 @@ def choose_micro_batch(training: TrainingConfig, sequence_length: int, world: Wo
 
 
 def training_arguments(
-    training: TrainingConfig,
-    world: World,
-    *,
-    micro_batch: int,
-    passes: int,
-    steps: int,
-    tf32: bool | None,
-    scratch: str,
+    strategy: Strategy, micro_batch: int, passes: int, steps: int, scratch: str
 ) -> TrainingArguments:
+    training, device = strategy.blueprint.recipe.training, strategy.world.device
     return OneDeviceArguments(
         **training.model_dump(include=_PASSED_ON),
+        **strategy.arguments(micro_batch, passes),
         output_dir=scratch,
         max_steps=steps,
         per_device_train_batch_size=micro_batch,
         per_device_eval_batch_size=training.per_device_eval_batch_size or micro_batch,
         gradient_accumulation_steps=passes,
-        use_cpu=world.device.type == "cpu",
-        tf32=tf32,
+        use_cpu=device.type == "cpu",
+        tf32=choose_tf32(training, device, bf16=strategy.bf16),
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

@@ -36,13 +36,24 @@ def has_native_bf16(device: torch.device) -> bool:
     return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_field("flags").split()))
 
 
-def choose_bf16(training: TrainingConfig, device: torch.device) -> bool:
+def _choose_bf16(training: TrainingConfig, device: torch.device) -> bool:
     is_native = has_native_bf16(device)
     if training.bf16 and not is_native:
         if device.type == "cuda":
             raise InputError("training.bf16", f"{device_name(device)} has no bf16.", "Remove it to train in fp32.")
         warn("This CPU only emulates bf16, which is many times slower than fp32. Remove training.bf16 to avoid it.")
     return is_native if training.bf16 is None else training.bf16
+
+
+def check_hardware(training: TrainingConfig, local_rank: int) -> bool:
+    """Refuse a precision that this process's device lacks, and return whether to compute in bf16."""
+    device = choose_device(use_cpu=training.use_cpu, local_rank=local_rank)
+    if training.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise InputError(
+            "training.fp8", f"{device_name(device)} has no FP8, which came with Ada and Hopper.", "Remove it."
+        )
+    choose_tf32(training, device, bf16=False)
+    return _choose_bf16(training, device)
 
 
 def choose_tf32(training: TrainingConfig, device: torch.device, *, bf16: bool) -> bool | None:

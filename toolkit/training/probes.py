@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from toolkit.errors import InputError
-from toolkit.recipe.schema import Recipe
+from toolkit.models.blueprint import Blueprint
 from toolkit.training.loss import NextTokenLoss
 
 # A difference counts when it is this share of the one that real dependence makes; rounding stays far below it.
@@ -13,8 +13,9 @@ _SHIFT = 0.3
 
 
 @torch.no_grad()
-def check_attention(model: nn.Module, loss: NextTokenLoss, recipe: Recipe, device: torch.device, tokens: int) -> None:
+def check_attention(model: nn.Module, loss: NextTokenLoss, blueprint: Blueprint, device: torch.device) -> None:
     """The model must not see later tokens, nor, in a packed row, other examples."""
+    recipe, tokens = blueprint.recipe, blueprint.tokenizer_size
     half = min(recipe.data.sequence_length // 2, 8)
     a, b, c = (torch.arange(3 * half).view(3, half) * 7 + 3) % tokens
     if torch.equal(a, c):
@@ -27,12 +28,12 @@ def check_attention(model: nn.Module, loss: NextTokenLoss, recipe: Recipe, devic
         if positions:
             batch["position_ids"] = torch.stack(positions)
         logits = loss.logits(model, {key: tensor.to(device) for key, tensor in batch.items()})
-        return logits.float().view(len(rows), 2, -1)
+        return logits.view(len(rows), 2, -1)
 
     model.eval()
     ba, bc, ab, cb = halves((b, a), (b, c), (a, b), (c, b))
-    influence = torch.dist(ab[1], cb[1])
-    if torch.dist(ba[0], bc[0]) > _LEAK * influence:
+    influence = _distance(ab[1], cb[1])
+    if _distance(ba[0], bc[0]) > _LEAK * influence:
         raise InputError(
             "model",
             "this model sees the tokens that it is asked to predict.",
@@ -40,10 +41,14 @@ def check_attention(model: nn.Module, loss: NextTokenLoss, recipe: Recipe, devic
         )
     if recipe.data.packing and (recipe.task == "sft" or recipe.data.isolate_documents):
         after_a, after_c, alone = halves((a, b), (c, b), (b, a), positions=[restarting, restarting, running])
-        leaks = torch.dist(after_a[1], after_c[1]) > _LEAK * influence
-        if leaks or torch.dist(after_a[1], alone[0]) > _SHIFT * torch.dist(ab[1], ba[0]):
+        leaks = _distance(after_a[1], after_c[1]) > _LEAK * influence
+        if leaks or _distance(after_a[1], alone[0]) > _SHIFT * _distance(ab[1], ba[0]):
             raise InputError(
                 "data.packing",
                 "this architecture cannot keep the examples of a packed row apart.",
                 "Set data.packing to false.",
             )
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return torch.dist(first.float(), second.float())

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from toolkit.errors import RunError
 from toolkit.training.world import World
@@ -49,7 +50,8 @@ class Meter:
     def end_step(self, grad_norm: torch.Tensor | float) -> None:
         loss = torch.stack(self._losses).double().sum()
         self._losses.clear()
-        self._unsettled.append(torch.stack([loss, torch.as_tensor(grad_norm).to(loss)]))
+        norm = grad_norm.full_tensor() if isinstance(grad_norm, DTensor) else torch.as_tensor(grad_norm)
+        self._unsettled.append(torch.stack([loss, norm.to(loss)]))
         self._progress.step += 1
         if len(self._unsettled) >= _MOST_UNSETTLED_STEPS:
             self.settle()

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from torch import nn
 from transformers import TrainerCallback
 
-from toolkit.console import say
 from toolkit.data.order import BatchOrder
 from toolkit.data.rows import Row
 from toolkit.models.blueprint import Blueprint
@@ -22,23 +20,20 @@ from toolkit.training.callbacks.best import BestStep
 from toolkit.training.callbacks.cadence import Cadence
 from toolkit.training.callbacks.checkpointing import Checkpointing
 from toolkit.training.callbacks.display import Display
+from toolkit.training.callbacks.inspection import Inspection
 from toolkit.training.callbacks.pausing import Pausing
 from toolkit.training.callbacks.recording import Recording
 from toolkit.training.callbacks.resuming import Resuming
 from toolkit.training.callbacks.seeding import Seeding
 from toolkit.training.checkpoint.restoring import restore_newest
 from toolkit.training.checkpoint.saver import Saver
-from toolkit.training.checkpoint.state import TorchState
-from toolkit.training.hardware import choose_bf16, choose_tf32
 from toolkit.training.limits import Limits
 from toolkit.training.loss import NextTokenLoss
-from toolkit.training.probes import check_attention
+from toolkit.training.memory import explaining_memory
 from toolkit.training.progress import Meter, Progress
-from toolkit.training.provenance import describe_attempt, with_attempt
+from toolkit.training.strategies.strategy import Strategy
 from toolkit.training.timetable import Timetable
 from toolkit.training.trainer import RecipeTrainer
-from toolkit.training.world import World
-from toolkit.upstream.model_internals import find_blocks
 
 
 @dataclass(frozen=True)
@@ -66,18 +61,21 @@ class Outcome:
     paused_because: str | None
 
 
-def fit(course: Course, run: Run, world: World, limits: Limits, extra: Sequence[TrainerCallback] = ()) -> Outcome:
+def fit(course: Course, run: Run, strategy: Strategy, limits: Limits, extra: Sequence[TrainerCallback] = ()) -> Outcome:
     """Train from the newest checkpoint until the run is finished or paused."""
-    recipe, timetable, writer = course.blueprint.recipe, course.timetable, run.writer
-    progress = Progress()
-    with ExitStack() as stack:
-        trainer = _make_trainer(course, world, progress, stack.enter_context(tempfile.TemporaryDirectory()))
-        record = with_attempt(run.record, trainer, world)
-        say(describe_attempt(record, trainer.args))
-        state = TorchState(trainer)
+    recipe, timetable, world = course.blueprint.recipe, course.timetable, strategy.world
+    record, writer, progress = run.record, run.writer, Progress()
+    micro_batch = choose_micro_batch(recipe.training, recipe.data.sequence_length, world)
+    outline = course.blueprint.outline()
+    with explaining_memory(recipe, strategy.placement, micro_batch), ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.callback(strategy.close)
+        trainer = _make_trainer(course, strategy, micro_batch, progress, scratch)
+        state = strategy.state(trainer)
         saver = stack.enter_context(Saver(state, run.folder, writer, timetable.retention, world, record))
         pausing = Pausing(limits, world, lambda: bool(writer and writer.stop_requested), lambda: saver.seconds)
         callbacks = [
+            Inspection(trainer, strategy, outline, record),
             Resuming(lambda: restore_newest(state, run.folder, world, has_saved=record.saved_step > 0), progress),
             Seeding(world.data_rank),
             Cadence(timetable, world),
@@ -96,32 +94,19 @@ def fit(course: Course, run: Run, world: World, limits: Limits, extra: Sequence[
     return Outcome(progress, None if is_finished else pausing.reason or "a callback stopped it")
 
 
-def _make_trainer(course: Course, world: World, progress: Progress, scratch: str) -> RecipeTrainer:
-    recipe = course.blueprint.recipe
-    training, length = recipe.training, recipe.data.sequence_length
-    bf16 = choose_bf16(training, world.device)
-    micro_batch = choose_micro_batch(training, length, world)
-    fixed_length = length if training.torch_compile else None
-    split = Split.of(training.global_batch_size, micro_batch, world.data_rank, world.data_size, fixed_length)
-    args = training_arguments(
-        training,
-        world,
-        micro_batch=micro_batch,
-        passes=split.passes,
-        steps=course.timetable.max_steps,
-        tf32=choose_tf32(training, world.device, bf16=bf16),
-        scratch=scratch,
+def _make_trainer(
+    course: Course, strategy: Strategy, micro_batch: int, progress: Progress, scratch: str
+) -> RecipeTrainer:
+    recipe, world = course.blueprint.recipe, strategy.world
+    fixed_length = recipe.data.sequence_length if recipe.training.torch_compile else None
+    split = Split.of(recipe.training.global_batch_size, micro_batch, world.data_rank, world.data_size, fixed_length)
+    model = build_model(course.blueprint, world.device, bf16=strategy.bf16, shard=strategy.shard)
+    return RecipeTrainer(
+        model,
+        training_arguments(strategy, micro_batch, split.passes, course.timetable.max_steps, scratch),
+        shares=StepShares(course.order, split),
+        validation=course.validation,
+        loss=NextTokenLoss(model.get_output_embeddings(), strategy.bf16),
+        meter=Meter(progress, world),
+        world=world,
     )
-    model = build_model(course.blueprint, world.device, bf16=bf16)
-    loss = NextTokenLoss(model.get_output_embeddings(), bf16)
-    check_attention(model, loss, recipe, world.device, course.blueprint.tokenizer_size)
-    if training.torch_compile:
-        _compile_blocks(model)
-    shares, meter = StepShares(course.order, split), Meter(progress, world)
-    return RecipeTrainer(model, args, shares=shares, validation=course.validation, loss=loss, meter=meter, world=world)
-
-
-def _compile_blocks(model: nn.Module) -> None:
-    """Blocks are alike, so one compilation serves them all. In place, so that parameters keep their names."""
-    for block in find_blocks(model).values() or [model]:
-        block.compile()

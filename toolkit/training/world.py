@@ -59,6 +59,10 @@ class World:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def first(self, value: Value | None) -> Value | None:
+        """The value of the lowest rank that has one."""
+        return next((found for found in self.gather(value) if found is not None), None)
+
     def for_another_thread(self) -> "World":
         """Collectives are matched by their order, so each thread needs a group of its own."""
         if self.size == 1:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import Trainer
 
 
@@ -23,3 +24,8 @@ class SteppingTrainer(Trainer):
         if learning_rate is not None and self.state.global_step > self._finished_step:
             self._finished_step = self.state.global_step
             self.finish_step(grad_norm, learning_rate)
+
+
+def keep_accelerate_from_wrapping(model: nn.Module) -> None:
+    """Trainer hands every model to Accelerate, which would put one that is already sharded in DDP."""
+    model._is_accelerate_prepared = True  # type: ignore[assignment]

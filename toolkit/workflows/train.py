@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from transformers import TrainerCallback
 
@@ -10,39 +11,79 @@ from toolkit.inference.sampling import Sampling
 from toolkit.recipe.schema import Recipe
 from toolkit.release.export import export_result
 from toolkit.runs.access import check_writable
+from toolkit.runs.changes import shared_settings
 from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.continuation import record_to_continue
 from toolkit.runs.folder import RunFolder
 from toolkit.runs.lease import wait_until_free
-from toolkit.runs.record import MODEL
+from toolkit.runs.record import MODEL, RunRecord
 from toolkit.runs.writer import RunWriter
-from toolkit.training.hardware import choose_device
+from toolkit.training.callbacks.inspection import library_versions
+from toolkit.training.combinations import check_combination
+from toolkit.training.hardware import check_hardware
+from toolkit.training.joining import check_agreement, check_shared, joined
 from toolkit.training.limits import Limits
+from toolkit.training.placement import Placement
 from toolkit.training.session import Outcome, Run, fit
-from toolkit.training.world import World
+from toolkit.training.strategies import choose_strategy
 from toolkit.workflows.prepare import Preparation, prepare_run
 from toolkit.workflows.sample import print_samples
 
 
-def train(recipe: Recipe, limits: Limits, *, restart: bool = False, callbacks: Sequence[TrainerCallback] = ()) -> None:
-    folder = RunFolder(recipe.output_dir)
-    check_writable(folder)
-    wait_until_free(folder)
+def train(
+    recipe: Recipe,
+    limits: Limits,
+    *,
+    placement: Placement | None = None,
+    restart: bool = False,
+    callbacks: Sequence[TrainerCallback] = (),
+) -> None:
+    """What is slow or may fail happens before the processes meet, or after they have parted."""
+    placement = placement or Placement(recipe.parallel)
+    recipe = recipe.model_copy(update={"parallel": placement.parallel})
+    folder, is_main = RunFolder(recipe.output_dir), placement.rank == 0
+    check_combination(recipe, placement)
+    if placement.strategy == "single" and recipe.parallel.strategy != "ddp":
+        say(f"There is one process, so {recipe.parallel.strategy} has nothing to shard.")
+    bf16 = check_hardware(recipe.training, placement.local_rank)
+    if is_main:
+        check_writable(folder)
+        wait_until_free(folder)
     preparation = prepare_run(recipe)
     course = preparation.course
-    with limits.catching_signals(), RunWriter(folder) as writer:
-        if restart and not _is_requeued():
-            writer.move_aside()
-        record = record_to_continue(folder, recipe, preparation.fingerprints, course.timetable.max_steps)
-        if record is None:
-            say(f"This run is already finished. Its model is in {folder.location}/{MODEL}.")
-            return
-        say(preparation.describe_steps())
-        world = World(choose_device(use_cpu=recipe.training.use_cpu))
-        outcome = fit(course, Run(folder, record, writer), world, limits, callbacks)
-        _conclude(writer, outcome, preparation)
-    if outcome.paused_because is None:
+    with limits.catching_signals(), RunWriter(folder) if is_main else nullcontext() as writer:
+        with joined(placement, recipe.training) as world:
+            check_agreement(world, _facts(recipe, preparation, bf16))
+            check_shared(world, folder)
+            record = world.first(_open_run(writer, preparation, restart) if writer else None)
+            if record is None:
+                say(f"This run is already finished. Its model is in {folder.location}/{MODEL}.")
+                return
+            say(preparation.describe_steps())
+            strategy = choose_strategy(placement, world, course.blueprint, bf16=bf16)
+            outcome = fit(course, Run(folder, record, writer), strategy, limits, callbacks)
+        if writer:
+            _conclude(writer, outcome, preparation)
+    if is_main and outcome.paused_because is None:
         _show_samples(recipe)
+
+
+def _facts(recipe: Recipe, preparation: Preparation, bf16: bool) -> dict[str, object]:
+    return {
+        **shared_settings(recipe),
+        **library_versions(),
+        "the prepared data's fingerprint": preparation.fingerprints.data,
+        "the base model's fingerprint": preparation.fingerprints.base_model,
+        "bf16 in effect": bf16,
+    }
+
+
+def _open_run(writer: RunWriter, preparation: Preparation, restart: bool) -> RunRecord | None:
+    if restart and not _is_requeued():
+        writer.move_aside()
+    course = preparation.course
+    steps = course.timetable.max_steps
+    return record_to_continue(writer.folder, course.blueprint.recipe, preparation.fingerprints, steps)
 
 
 def _is_requeued() -> bool:

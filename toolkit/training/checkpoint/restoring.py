@@ -24,12 +24,12 @@ def restore_newest(state: TrainingState, folder: RunFolder, world: World, *, has
         except DamagedCheckpoint as error:
             damage = str(error)
         # Restoring may run collectives, so either all ranks try it or none does.
-        if not (damage := _anywhere(damage, world)):
+        if not (damage := world.first(damage)):
             try:
                 state.restore(reader)
             except DamagedCheckpoint as error:
                 damage = str(error)
-        if not (damage := _anywhere(damage, world)):
+        if not (damage := world.first(damage)):
             say(f"Continuing from step {step:,}.")
             return Progress(**reader.scalars["progress"])
         warn(f"{folder.location}/{checkpoint.name} cannot be used: {damage}.")
@@ -40,7 +40,3 @@ def restore_newest(state: TrainingState, folder: RunFolder, world: World, *, has
             "Restore one from a backup, or add --restart to move the run aside and train from the beginning.",
         )
     return Progress()
-
-
-def _anywhere(damage: str | None, world: World) -> str | None:
-    return next(filter(None, world.gather(damage)), None)

@@ -1,8 +1,8 @@
 """Asynchronous saves: training waits for a copy to host memory, and a thread does the rest."""
 
 import json
+import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
@@ -23,6 +23,7 @@ from toolkit.upstream.dcp import save_together
 
 # Until a save has been timed: a weight and two moments in fp32, written at a cautious 100 MB/s.
 _SECONDS_PER_PARAMETER = 12 / 100e6
+_GRACE_SECONDS = 15
 
 
 class Saver:
@@ -37,8 +38,7 @@ class Saver:
         world: World,
         record: RunRecord,
     ) -> None:
-        self.seconds = (record.trainable_parameters or 0) * _SECONDS_PER_PARAMETER / world.size
-        """How long the last save took, from start to finish."""
+        self._record = record
         self._state = state
         self._folder = folder
         self._writer = writer
@@ -46,34 +46,57 @@ class Saver:
         self._world = world
         self._thread_world = world.for_another_thread()
         self._stage = Stage(data_file(world.rank))
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._in_flight: Future[None] | None = None
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._timed_seconds: float | None = None
 
     def __enter__(self) -> "Saver":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # After another failure a peer may be gone, and the save would wait for it for ever.
-        self._thread.shutdown(wait=kind is None or issubclass(kind, ToolkitError))
         if kind is None:
-            self.raise_failure()
+            self._wait()
+        elif self._thread is not None and issubclass(kind, Exception):
+            # The save in flight is still worth having, but a peer that it needs may be gone.
+            self._thread.join(None if self._world.size == 1 else _GRACE_SECONDS)
+
+    @property
+    def seconds(self) -> float:
+        """How long a save takes, from start to finish."""
+        if self._timed_seconds is not None:
+            return self._timed_seconds
+        return (self._record.trainable_parameters or 0) * _SECONDS_PER_PARAMETER / self._world.size
 
     def raise_failure(self) -> None:
-        if self._in_flight is not None and self._in_flight.done():
-            self._in_flight.result()
+        if self._failure is not None:
+            raise self._failure
+
+    def _wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        self.raise_failure()
 
     def save(self, progress: Progress, *, only_as_best: bool) -> None:
-        if self._in_flight is not None:
-            self._in_flight.result()
+        self._wait()
         started = time.monotonic()
         state = self._state.collect()
         tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         scalars = {name: value for name, value in state.items() if name not in tensors}
         save_together(tensors, self._stage, self._world.group)
         scalars["progress"] = asdict(progress)
-        self._in_flight = self._thread.submit(self._store, scalars, only_as_best, started)
 
-    def _store(self, scalars: dict[str, Any], only_as_best: bool, started: float) -> None:
+        def store() -> None:
+            try:
+                self._store(scalars, only_as_best)
+                self._timed_seconds = time.monotonic() - started
+            except BaseException as error:  # Raised in the training thread, at its next step or when it ends.
+                self._failure = error
+
+        # A daemon, so that a second Ctrl-C ends the process even while the store is down.
+        self._thread = threading.Thread(target=store, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def _store(self, scalars: dict[str, Any], only_as_best: bool) -> None:
         checkpoint = Checkpoint(self._folder, scalars["progress"]["step"])
         stage = self._stage
         for tensor in stage.index.tensors.values():
@@ -95,7 +118,6 @@ class Saver:
             files[SCALARS] = self._write(checkpoint, SCALARS, json.dumps(scalars, indent=2).encode())
             best_step = scalars["progress"]["best_step"]
             self._writer.commit(checkpoint, files, self._retention, best_step=best_step, only_as_best=only_as_best)
-        self.seconds = time.monotonic() - started
 
     def _write(self, checkpoint: Checkpoint, file: str, content: bytes | memoryview) -> StoredFile:
         return patiently(lambda: checkpoint.write(file, content), self._folder.location, f"Saving {checkpoint.name}")

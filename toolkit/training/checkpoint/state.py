@@ -1,5 +1,6 @@
 """A model's and an optimizer's state, keyed by parameter name so that it is the same under every strategy."""
 
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -19,11 +20,16 @@ class TrainingState(Protocol):
 
 def learnt_weights(model: nn.Module) -> dict[str, torch.Tensor]:
     """What training changes. A frozen model's weights are not saved, since its source still has them."""
-    weights = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if all(parameter.requires_grad for parameter in model.parameters()):
-        persistent = model.state_dict().keys()
-        weights |= {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return {f"{WEIGHTS}{name}": tensor for name, tensor in weights.items()}
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {f"{WEIGHTS}{name}": parameter.detach() for name, parameter in trained.items()} | learnt_buffers(model)
+
+
+def learnt_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    buffers = dict(model.named_buffers())
+    if not buffers or not all(parameter.requires_grad for parameter in model.parameters()):
+        return {}
+    persistent = model.state_dict().keys()
+    return {f"{WEIGHTS}{name}": buffer for name, buffer in buffers.items() if name in persistent}
 
 
 def optimizer_keys(reader: CheckpointReader) -> dict[str, dict[str, str]]:
@@ -42,7 +48,10 @@ class TorchState:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._model = trainer.model
-        self._names = {parameter: name for name, parameter in trainer.model.named_parameters()}
+
+    @cached_property
+    def _names(self) -> dict[torch.Tensor, str]:
+        return {parameter: name for name, parameter in self._model.named_parameters()}
 
     @property
     def _optimizer(self) -> torch.optim.Optimizer:

@@ -1,0 +1,9 @@
+"""What the server of tests/support/rehearsal.py imports before it forks."""
+
+from importlib import import_module
+
+from toolkit.upstream.startup import calm_libraries
+
+calm_libraries()
+for module in ("toolkit.workflows.train", "transformers.models.llama.modeling_llama", "deepspeed", "bitsandbytes"):
+    import_module(module)

@@ -1,0 +1,43 @@
+"""Turning an out-of-memory error into the settings that would help."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from toolkit.errors import RunError
+from toolkit.recipe.schema import Recipe
+from toolkit.runs.patience import describe
+from toolkit.training.placement import Placement
+
+
+@contextmanager
+def explaining_memory(recipe: Recipe, placement: Placement, micro_batch: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # On a CPU torch raises a plain RuntimeError.
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        settings = "".join(f"\n    {line}" for line in _savings(recipe, placement, micro_batch))
+        cause = f"out of memory: {describe(error)}"
+        raise RunError(f"rank {placement.rank}", cause, f"These would help, the cheapest first:{settings}") from error
+
+
+def _savings(recipe: Recipe, placement: Placement, micro_batch: int) -> Iterator[str]:
+    training = recipe.training
+    if micro_batch > 1:
+        yield f"training.per_device_train_batch_size={micro_batch // 2}"
+    if (training.per_device_eval_batch_size or 0) > micro_batch:
+        yield f"training.per_device_eval_batch_size={micro_batch}"
+    if not training.activation_checkpointing:
+        yield "training.activation_checkpointing=true"
+    if placement.size > 1 and placement.strategy in ("ddp", "hsdp", "zero2"):
+        yield "parallel.strategy=fsdp"
+    else:
+        yield "more devices, with parallel.strategy=fsdp"
+    if not placement.parallel.offload:
+        yield "parallel.strategy=fsdp parallel.offload=true"
+    if recipe.model.name and not recipe.model.quantization:
+        yield ("model.quantization=nf4" if recipe.lora else "lora.r=8") + " (changes what is learnt)"
+    yield f"data.sequence_length={recipe.data.sequence_length // 2} (changes what is learnt)"

@@ -1,0 +1,17 @@
+"""The ways to divide a model among processes."""
+
+from toolkit.models.blueprint import Blueprint
+from toolkit.training.placement import Placement
+from toolkit.training.strategies.replicated import Replicated
+from toolkit.training.strategies.sharded import Sharded
+from toolkit.training.strategies.strategy import Strategy
+from toolkit.training.world import World
+
+
+def choose_strategy(placement: Placement, world: World, blueprint: Blueprint, *, bf16: bool) -> Strategy:
+    if placement.strategy.startswith("zero"):
+        from toolkit.training.strategies.zero import Zero
+
+        return Zero(placement, world, blueprint, bf16)
+    is_whole = placement.strategy in ("single", "ddp") and placement.parallel.tensor == 1
+    return (Replicated if is_whole else Sharded)(placement, world, blueprint, bf16)

@@ -1,0 +1,65 @@
+"""DeepSpeed's ZeRO-2 and ZeRO-3, stepping torch's own AdamW so that nothing has to be compiled."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Trainer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from toolkit.training.checkpoint.state import TrainingState
+from toolkit.training.checkpoint.zero_state import ZeroState
+from toolkit.training.strategies.strategy import Arrangement, Strategy
+from toolkit.upstream.zero import partition_sizes, start_deepspeed
+
+# DeepSpeed's default buffers take 2 GB each, whatever the size of the model.
+_BUCKET_VALUES = 25_000_000
+
+
+class Zero(Strategy):
+    def _config(self, micro_batch: int = 1, passes: int = 1) -> dict[str, Any]:
+        stage, pin = int(self.placement.strategy[-1]), self.world.device.type == "cuda"
+        zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": _BUCKET_VALUES}
+        if stage == 2:
+            zero["allgather_bucket_size"] = _BUCKET_VALUES
+        else:
+            # By default up to a billion gathered values are kept for the backward pass: all of a small model.
+            zero |= {"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
+        if self.placement.parallel.offload:
+            parts = ("offload_optimizer", "offload_param") if stage == 3 else ("offload_optimizer",)
+            zero |= {part: {"device": "cpu", "pin_memory": pin} for part in parts}
+        return {
+            "zero_optimization": zero,
+            "zero_force_ds_cpu_optimizer": False,
+            "bf16": {"enabled": self.bf16},
+            "communication_data_type": "fp32",
+            "train_micro_batch_size_per_gpu": micro_batch,
+            "gradient_accumulation_steps": passes,
+            "gradient_clipping": self.blueprint.recipe.training.max_grad_norm,
+        }
+
+    def shard(self, part: nn.Module, *, is_root: bool) -> None:
+        deepspeed = start_deepspeed(self.world.device)
+        if self.placement.strategy == "zero3":
+            for parameter in part.parameters():
+                parameter.data = parameter.data.to(torch.bfloat16 if self.bf16 else torch.float32)
+            deepspeed.zero.Init(module=part, config_dict_or_path=self._config())
+
+    def arguments(self, micro_batch: int, passes: int) -> dict[str, Any]:
+        return {"deepspeed": self._config(micro_batch, passes), "bf16": self.bf16}
+
+    def observe(self, trainer: Trainer) -> Arrangement:
+        engine = trainer.deepspeed
+        if engine is None:
+            return Arrangement("single")
+        return Arrangement(f"zero{int(engine.zero_optimization_stage())}", offload=bool(engine.zero_cpu_offload()))
+
+    def state(self, trainer: Trainer) -> TrainingState:
+        return ZeroState(trainer, self.world)
+
+    def close(self) -> None:
+        # Or every model that transformers builds from now on, such as the export, would be partitioned too.
+        unset_hf_deepspeed_config()
+
+    def sizes(self, parameter: nn.Parameter) -> tuple[int, int]:
+        return partition_sizes(parameter)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from toolkit.cli import prepare, preview, sample, status, stop, train
+from toolkit.cli import accelerate_config, prepare, preview, sample, status, stop, train
 from toolkit.console import console
 from toolkit.errors import ToolkitError
 from toolkit.storage import without_secrets
@@ -19,7 +19,15 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (train.train, prepare.prepare, preview.preview, status.status, stop.stop, sample.sample):
+    for command in (
+        train.train,
+        prepare.prepare,
+        preview.preview,
+        accelerate_config.accelerate_config,
+        status.status,
+        stop.stop,
+        sample.sample,
+    ):
         app.command()(command)
     return app
 

@@ -1,0 +1,1 @@
+"""The launchers of several nodes: a roll call before the run, and one verdict after it."""

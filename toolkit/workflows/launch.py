@@ -1,0 +1,74 @@
+"""From one command to a run's processes: train in place, as an outside launcher's worker, or through our own."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from toolkit.launch.accelerate_settings import forget_accelerate, reconcile
+from toolkit.launch.layout import Request, choose_layout
+from toolkit.launch.outside import Outside
+from toolkit.launch.ranks import Ranks, forget_ranks
+from toolkit.launch.roles import Job
+from toolkit.launch.supervisor import launch
+from toolkit.recipe.load import LoadedRecipe
+from toolkit.runs.access import check_writable
+from toolkit.runs.folder import RunFolder
+from toolkit.runs.lease import wait_until_free
+from toolkit.training.combinations import check_combination
+from toolkit.training.limits import Limits
+from toolkit.training.placement import Placement
+
+
+def launch_training(loaded: LoadedRecipe, request: Request, limits: Limits, *, restart: bool = False) -> None:
+    with loaded.locating():
+        layout = choose_layout(request, 0 if loaded.recipe.training.use_cpu else count_gpus())
+        loaded, placement = _place(loaded, Ranks(size=layout.size, nodes=layout.nodes))
+    forget_ranks(os.environ)
+    work = partial(_work, loaded, restart=restart)
+    if layout.size == 1:
+        work(placement, limits)
+        return
+    prepare = partial(_prepare, loaded, is_main_node=layout.node_rank == 0)
+    job = Job(prepare, work, placement.parallel, limits.stop_at_step, limits.deadline)
+    launch(job, layout, timeout=loaded.recipe.training.ddp_timeout)
+
+
+def train_as_worker(loaded: LoadedRecipe, outside: Outside, limits: Limits, *, restart: bool = False) -> None:
+    with loaded.locating():
+        loaded, placement = _place(loaded, outside.ranks)
+        outside.check_devices(0 if loaded.recipe.training.use_cpu else count_gpus())
+    if placement.size == 1:
+        forget_ranks(os.environ)
+    _work(loaded, placement, limits, restart=restart)
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _place(loaded: LoadedRecipe, ranks: Ranks) -> tuple[LoadedRecipe, Placement]:
+    recipe, parallel = reconcile(loaded.recipe, os.environ, ranks.size)
+    forget_accelerate(os.environ)
+    placement = ranks.placement(parallel)
+    check_combination(recipe, placement)
+    return replace(loaded, recipe=recipe), placement
+
+
+def _prepare(loaded: LoadedRecipe, *, is_main_node: bool) -> None:
+    with loaded.locating():
+        if is_main_node:
+            folder = RunFolder(loaded.recipe.output_dir)
+            check_writable(folder)
+            wait_until_free(folder)
+        from toolkit.workflows.prepare import prepare_run
+
+        prepare_run(loaded.recipe)
+
+
+def _work(loaded: LoadedRecipe, placement: Placement, limits: Limits, *, restart: bool) -> None:
+    from toolkit.workflows.train import train
+
+    with loaded.locating():
+        train(loaded.recipe, limits, placement=placement, restart=restart)

@@ -75,5 +75,11 @@ def create_adam_state(engine: Any, step: int, moments: Sequence[str]) -> None:
         state["step"] = torch.tensor(float(step), device=where)
         for key in moments:
             state.setdefault(key, torch.zeros_like(flat))
-    if not is_stage_3:
-        zero._lazy_init_hp_params_optimizer_state()
+    link_optimizer_state(engine)
+
+
+def link_optimizer_state(engine: Any) -> None:
+    """ZeRO-2 links parameters to their state once, after stepping the first group, when the others have none yet."""
+    if hasattr(engine.optimizer, "_hp_optimizer_states_linked"):
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()

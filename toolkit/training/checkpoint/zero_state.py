@@ -33,6 +33,7 @@ class ZeroState:
 
     def collect(self) -> dict[str, Any]:
         state: dict[str, Any] = learnt_buffers(self._trainer.model)
+        zero.link_optimizer_state(self._trainer.deepspeed)
         held = [0] * self._world.size
         for stored, parameter, key in self._slots():
             whole = zero.gather_value(parameter, key)

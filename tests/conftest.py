@@ -23,6 +23,8 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
 calm_libraries()
+# Tests run side by side, and threads that spin while they wait for a busy core slow everything down many times.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -3,25 +3,37 @@
 import logging
 import os
 import warnings
+from functools import partial
+
+# Log lines about a library's own affairs, which a user can do nothing about: the logger, and a piece of the message.
+_NOISE = (
+    # transformers imports torchao, and Accelerate DeepSpeed, wherever they are installed. The latter prints to stdout.
+    ("torchao", "Failed to load"),
+    ("torch.utils._pytree", "Enum subclass"),
+    ("DeepSpeed", "Setting accelerator to CPU"),
+    ("DeepSpeed", "Setting ds_accelerator"),
+    ("accelerate.accelerator", "Gradient accumulation steps mismatch"),
+    ("bitsandbytes.autograd._functions", "inputs will be cast"),
+    ("bitsandbytes.backends.cpu.ops", "Failed to load CPU gemm_4bit_forward"),
+    ("torch.distributed.tensor._redistribute", "_NormPartial"),
+)
 
 
 def calm_libraries() -> None:
-    """Keep imports from fetching code and from printing what concerns nobody."""
+    """Keep libraries from fetching code, and from printing what concerns nobody."""
     # Otherwise from_pretrained downloads kernels from the Hub and runs them, which also fails on offline nodes.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     # On CPUs with AVX512-BF16, importing bitsandbytes does the same for an inference kernel that we never use.
     os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    # Our own messages cover what matters in its warnings, such as weights that are missing.
+    # Our own messages cover what matters in their warnings, such as weights that are missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # transformers imports torchao wherever it is installed, and that import complains about CUDA kernels and enums.
-    logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
-    # Accelerate does the same with DeepSpeed, which then prints to standard output that it found no GPU.
-    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
-    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
-    # One library's deprecated call to another, and advice on a collective that torch itself chose.
+    # Filters rather than levels, since the libraries set their levels when they are imported.
+    for name, piece in _NOISE:
+        logging.getLogger(name).addFilter(partial(_lacks, piece))
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(accelerate|deepspeed|torch\.distributed)\.")
-    logging.getLogger("torch.distributed.tensor._redistribute").addFilter(
-        lambda record: "_NormPartial" not in record.getMessage()
-    )
+    warnings.filterwarnings("ignore", message="OMP_NUM_THREADS/MKL_NUM_THREADS unset")
+
+
+def _lacks(piece: str, record: logging.LogRecord) -> bool:
+    return piece not in record.getMessage()

@@ -13,15 +13,16 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
+from typing import NoReturn
 
 from toolkit.launch.failure import Failure
 from toolkit.launch.processes import exit_now, flush_output
-from toolkit.launch.roles import Hello, Report
+from toolkit.launch.roles import WORKER, Hello, Report
 from toolkit.upstream.startup import calm_libraries
 
 
 def main(socket: Path, role: str) -> None:
-    hello = Hello(role, os.getpid(), int(os.environ["RANK"]) if role == "worker" else None)
+    hello = Hello(role, os.getpid(), int(os.environ["RANK"]) if role == WORKER else None)
     try:
         launcher = Client(str(socket))
         launcher.send(hello)
@@ -51,7 +52,7 @@ def _watch(launcher: Connection, socket: Path) -> None:
     _follow_launcher_out(socket)
 
 
-def _follow_launcher_out(socket: Path) -> None:
+def _follow_launcher_out(socket: Path) -> NoReturn:
     shutil.rmtree(socket.parent, ignore_errors=True)
     exit_now(1)
 

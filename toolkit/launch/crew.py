@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,13 +19,12 @@ from typing import Any
 import psutil
 
 from toolkit.launch.failure import Failure, first_cause
-from toolkit.launch.processes import PAUSE_SIGNALS, POLL_SECONDS, is_running, kill_descendants, kill_group
-from toolkit.launch.roles import Announce, Hello, Report
+from toolkit.launch.processes import PAUSE_SIGNALS, is_running, kill_descendants, kill_group, wait_until
+from toolkit.launch.roles import ACCELERATE, WORKER, Announce, Hello, Report
 
-PREPARATION, ACCELERATE, WORKER = "preparation", "accelerate launch", "worker"
 _CHILD = "toolkit.launch.child"
 _LONGEST_TEMPORARY_FOLDER = 64  # A socket's whole path may have about 100 bytes.
-_DYING_SECONDS = 5.0
+_DYING_SECONDS = 8.0  # A process that is stuck in a driver cannot even be killed.
 
 
 @dataclass
@@ -97,15 +95,17 @@ class Crew:
     def end(self) -> Failure | None:
         """Kill whatever still runs, and tell the first cause, if anything had failed before."""
         crashes = [Failure.of_exit(role, child.returncode) for role, child in self._started.items() if child.poll()]
-        exit_codes = dict(self._exit_codes)
+        explained = {member.hello.rank for member in self._failed}
+        crashes += [
+            Failure.of_exit(f"rank {rank}", code) for rank, code in self._exit_codes.items() if rank not in explained
+        ]
         self._is_killing = True
         if any(member.failure is None and member.hello.role == WORKER for member in self._failed):
             # Only Accelerate, as its parent, knows what ended a silent worker, and tells once all have gone.
             for worker in self.workers:
                 kill_group(worker.process)
-            _wait(lambda: self.has_exited(ACCELERATE))
+            wait_until(lambda: self.has_exited(ACCELERATE), _DYING_SECONDS)
         self._kill_all()
-        crashes += [Failure.of_exit(f"rank {rank}", code) for rank, code in exit_codes.items()]
         return first_cause([*map(self._failure_of, self._failed), *crashes])
 
     def close(self) -> None:
@@ -120,7 +120,7 @@ class Crew:
         doomed = [*leaders, *(process for leader in leaders for process in kill_descendants(leader))]
         for leader in leaders:
             kill_group(leader)
-        _wait(lambda: not any(map(is_running, doomed)))
+        wait_until(lambda: not any(map(is_running, doomed)), _DYING_SECONDS)
         for child in self._started.values():
             child.poll()
 
@@ -149,16 +149,9 @@ class Crew:
             member.has_ended = True
 
     def _note(self, member: Member, report: Report) -> None:
-        self._exit_codes |= report.exit_codes
+        self._exit_codes = self._exit_codes | report.exit_codes
         if report.failure is not None and not self._is_killing:
             member.failure = report.failure
             self._failed.append(member)
         member.can_pause |= report.can_pause
         member.has_ended = report.has_ended
-
-
-def _wait(is_over: Callable[[], bool]) -> None:
-    """Bounded, since a process that is stuck in a driver cannot even be killed."""
-    deadline = time.monotonic() + _DYING_SECONDS
-    while not is_over() and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS / 5)

@@ -1,17 +1,25 @@
 """Ending processes so that none is left behind."""
 
+import math
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
 import psutil
 
 PAUSE_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+
+
+def wait_until(is_over: Callable[[], bool], seconds: float = math.inf) -> None:
+    deadline = time.monotonic() + seconds
+    while not is_over() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -55,8 +63,7 @@ def exit_with_parent() -> None:
     parent = os.getppid()
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(5 * POLL_SECONDS)
+        wait_until(lambda: os.getppid() != parent)
         exit_now(1)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()

@@ -21,6 +21,8 @@ from toolkit.recipe.parallel import ParallelConfig
 from toolkit.training.limits import Limits
 from toolkit.training.placement import Placement
 
+PREPARATION, ACCELERATE, WORKER = "preparation", "accelerate launch", "worker"
+
 Announce = Callable[[], None]
 """Tells the launcher that a signal would now pause the run."""
 

@@ -1,22 +1,23 @@
 """Our own launcher: prepare once, start the workers through `accelerate launch`, and see them to their end."""
 
+import math
 import os
 import signal
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from toolkit.console import say
 from toolkit.launch.configs import accelerate_config
-from toolkit.launch.crew import ACCELERATE, PREPARATION, WORKER, Crew
+from toolkit.launch.crew import Crew
 from toolkit.launch.failure import CONTINUE, Failure
 from toolkit.launch.layout import Layout, threads_for_each
 from toolkit.launch.nodes.peers import Meeting, Peers, meet
-from toolkit.launch.processes import PAUSE_SIGNALS, POLL_SECONDS
-from toolkit.launch.roles import Job, run_accelerate, run_preparation, run_worker
+from toolkit.launch.processes import PAUSE_SIGNALS, wait_until
+from toolkit.launch.roles import ACCELERATE, PREPARATION, WORKER, Job, run_accelerate, run_preparation, run_worker
 
 _GRACE_SECONDS = 15.0
+_PARTING_SECONDS = 2.0  # Even an interrupted node stays this long, so that the others learn why it left.
 
 
 def launch(job: Job, layout: Layout, *, timeout: float) -> None:
@@ -58,13 +59,16 @@ class _Supervisor:
         self._interruption: Failure | None = None
 
     def run(self) -> Failure | None:
-        if not self._train():
+        has_succeeded = self._train()
+        interruption = self._interruption  # A later one only cuts the ending short, and must not hide its cause.
+        if not has_succeeded:
             self._peers.raise_alarm()
             self._wait(self._has_settled, _GRACE_SECONDS)
-        failure = self._crew.end()
-        failure = self._interruption or failure
+        cause = self._crew.end()
+        failure = interruption or cause
         self._peers.report(failure)
         self._wait(self._peers.has_verdict)
+        wait_until(self._peers.has_verdict, _PARTING_SECONDS)
         return self._peers.verdict() if self._peers.has_verdict() else failure or self._interruption
 
     def _train(self) -> bool:
@@ -101,15 +105,11 @@ class _Supervisor:
         busy = [worker.hello.rank for worker in self._crew.workers if worker.can_pause and not worker.has_ended]
         return not busy or (0 not in busy and self._crew.knows_cause())
 
-    def _wait(self, is_over: Callable[[], bool], seconds: float = float("inf")) -> None:
-        deadline = time.monotonic() + seconds
-        while True:
-            self._heed_signals()
-            if self._interruption is not None or is_over() or time.monotonic() > deadline:
-                return
-            time.sleep(POLL_SECONDS)
+    def _wait(self, is_over: Callable[[], bool], seconds: float = math.inf) -> None:
+        wait_until(lambda: self._is_interrupted() or is_over(), seconds)
 
-    def _heed_signals(self) -> None:
+    def _is_interrupted(self) -> bool:
+        """Acts on the signals that have come."""
         while self._signals and self._interruption is None:
             heard = self._signals.pop(0)
             if self._is_pausing:
@@ -125,3 +125,4 @@ class _Supervisor:
                 self._is_pausing = True
                 self._crew.pause()
                 say("Saving and pausing. Ctrl-C now ends the run without waiting for that.")
+        return self._interruption is not None

@@ -12,7 +12,7 @@ from toolkit.launch.failure import Failure, first_cause
 from toolkit.launch.layout import Address
 from toolkit.launch.nodes.wire import Message, Node, hang_up, keep_alive, lost, receive, send
 
-LAST_WORDS_SECONDS = 35.0
+_LAST_WORDS_SECONDS = 35.0
 
 
 @dataclass
@@ -115,7 +115,7 @@ class Hub:
     def _alarm(self, seat: _Seat) -> None:
         if not self._alarmed:
             self._tell_all(Message(kind="alarm"))
-            self._after(LAST_WORDS_SECONDS, self._conclude)
+            self._after(_LAST_WORDS_SECONDS, self._conclude)
         if seat not in self._alarmed:
             self._alarmed.append(seat)
 

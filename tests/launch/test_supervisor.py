@@ -26,7 +26,7 @@ def test_two_launches_at_once_finish_on_ports_of_their_own(stage, short_temporar
     ours, _, theirs = stage.notes(*TRAINING, "other/training-2")
     assert (ours["size"], theirs["size"]) == (2, 3)
     assert ours["environ"]["MASTER_PORT"] != theirs["environ"]["MASTER_PORT"]
-    assert ours["deadline"] == 1234.5
+    assert 1234.5 - 10 < ours["deadline"] < 1234.5
     assert 1 <= int(ours["environ"]["OMP_NUM_THREADS"]) <= max(os.cpu_count() // 2, 1)
     assert "ACCELERATE_MIXED_PRECISION" not in ours["environ"]
     stage.order("finish", 0, 1)

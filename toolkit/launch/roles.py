@@ -22,6 +22,7 @@ from toolkit.training.limits import Limits
 from toolkit.training.placement import Placement
 
 PREPARATION, ACCELERATE, WORKER = "preparation", "accelerate launch", "worker"
+_EXIT_SECONDS = 5.0  # Accelerate and the launcher have to end within a time limit too, after the workers.
 
 Announce = Callable[[], None]
 """Tells the launcher that a signal would now pause the run."""
@@ -77,7 +78,8 @@ def run_preparation(job: Job, _: Announce) -> None:
 
 
 def run_worker(job: Job, announce: Announce) -> None:
-    limits = _AnnouncingLimits(job.stop_at_step, job.deadline, announce=announce)
+    deadline = None if job.deadline is None else job.deadline - _EXIT_SECONDS
+    limits = _AnnouncingLimits(job.stop_at_step, deadline, announce=announce)
     # Only the launcher ends a worker early: one that died of a signal would take rank 0's export along.
     for number in PAUSE_SIGNALS:
         signal.signal(number, lambda *_: limits.signalled.set())

@@ -1,5 +1,6 @@
 """Local paths and URLs behind one fsspec interface."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -33,6 +34,8 @@ def open_filesystem(location: str, place: str) -> tuple[fsspec.AbstractFileSyste
         raise InputError(place, f"{scheme}:// is not a known kind of storage.", "Use a path, s3://, gs:// or https://.")
     if extra := _EXTRAS[scheme]:
         require_extra(extra, place)
+    if scheme == "gs" and "GCSFS_DEBUG" not in os.environ:
+        logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback for each error that it raises.
     # Other processes write to the same folders, so a remembered listing would be stale.
     filesystem = fsspec.filesystem(scheme, use_listings_cache=False)
     return filesystem, location if extra is None else location[match.end() :].rstrip("/")

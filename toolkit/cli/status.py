@@ -17,7 +17,7 @@ def status(run: RunArgument, as_json: JsonOption = False) -> None:
         return
     lines = {
         "state": found.state + (f": {found.reason}" if found.reason else ""),
-        "step": f"{found.step:,} of {found.max_steps:,}",
+        "step": found.max_steps and f"{found.step:,} of {found.max_steps:,}",
         "loss": found.loss and f"{found.loss:.4f}",
         "validation loss": found.eval_loss and f"{found.eval_loss:.4f}",
         "best step": found.best_step,

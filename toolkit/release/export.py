@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -12,49 +14,72 @@ from toolkit.data.chat import stop_token_ids
 from toolkit.errors import RunError
 from toolkit.models.blueprint import Blueprint
 from toolkit.runs.checkpoints import Checkpoint, DamagedCheckpoint
-from toolkit.runs.patience import patiently
+from toolkit.runs.folder import RunFolder
+from toolkit.runs.patience import describe, patiently
 from toolkit.runs.record import MODEL
+from toolkit.runs.writer import RunWriter
 from toolkit.training.checkpoint.layout import WEIGHTS
 from toolkit.training.checkpoint.reader import CheckpointReader
 
-_SHARD_SIZE = "2GB"
+_SHARD_BYTES = 2 * 10**9
 
 
-def export_result(checkpoint: Checkpoint, blueprint: Blueprint, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Write the run's `model/`. It needs no GPU and no process group, and memory for one shard at a time."""
-    folder, is_adapter = checkpoint.folder, blueprint.recipe.lora is not None
-
-    def write() -> None:
-        with folder.scratch() as scratch:
+def export_result(writer: RunWriter, step: int, blueprint: Blueprint, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Write the run's `model/`. It needs no GPU and no process group, and memory for about two shards."""
+    folder, is_adapter = writer.folder, blueprint.recipe.lora is not None
+    checkpoint = Checkpoint(folder, writer.record.run_id, step)
+    transformers.logging.disable_progress_bar()
+    with _explaining_lack_of_room(folder), folder.scratch() as scratch:
+        try:
             weights = _read_weights(CheckpointReader(checkpoint), scratch)
-            (target := scratch / MODEL).mkdir()
-            (_save_adapter if is_adapter else _save_model)(weights, blueprint, target)
-            _generation_config(blueprint, tokenizer).save_pretrained(target)
-            _save_tokenizer(blueprint, tokenizer, target)
+        except DamagedCheckpoint as error:
+            is_last = step == writer.record.step
+            raise RunError(
+                f"{folder.location}/{checkpoint.name}",
+                f"the result cannot be made from this checkpoint: {error}.",
+                "Run the same command again."
+                if is_last
+                else "Restore it, or add training.load_best_model_at_end=false to take the last step instead.",
+            ) from error
+        (target := scratch / MODEL).mkdir()
+        (_save_adapter if is_adapter else _save_model)(weights, blueprint, target)
+        _generation_config(blueprint, tokenizer).save_pretrained(target)
+        _save_tokenizer(blueprint, tokenizer, target)
+
+        def publish() -> None:
+            writer.lease.confirm()
             folder.publish(target, MODEL, last="adapter_config.json" if is_adapter else "config.json")
 
-    transformers.logging.disable_progress_bar()
+        patiently(publish, folder.location, f"Writing {MODEL}/")
+
+
+@contextmanager
+def _explaining_lack_of_room(folder: RunFolder) -> Iterator[None]:
     try:
-        patiently(write, folder.location, f"Writing {MODEL}/")
-    except DamagedCheckpoint as error:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers pass the system's errors on as text.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        room = "in the temporary folder, or set TMPDIR to another" if folder.is_remote else "on its disk"
         raise RunError(
-            f"{folder.location}/{checkpoint.name}",
-            f"the result cannot be made from this checkpoint: {error}.",
-            "Run the same command again; if this was the best step, add training.load_best_model_at_end=false.",
+            folder.location,
+            f"{MODEL}/ could not be written: {describe(error)}",
+            f"The training is saved. Make room for twice the model {room}, and run the same command again.",
         ) from error
 
 
 def _read_weights(reader: CheckpointReader, scratch: Path) -> dict[str, torch.Tensor]:
-    """Each tensor is backed by a file, so the system can page out what does not fit in memory."""
-    weights = {}
+    """Beyond one shard's worth, each tensor is backed by a file, so the system can page out what does not fit."""
+    weights, held = {}, 0
     for index, (name, stored) in enumerate(reader.tensors.items()):
         if name.startswith(WEIGHTS):
-            dtype, path = reader.dtype(name), scratch / f"{index}.bin"
             values = reader.empty(name)
             reader.load_into({name: values})
-            values.reshape(-1).view(torch.uint8).numpy().tofile(path)
-            mapped = torch.from_file(str(path), shared=False, size=math.prod(stored.shape), dtype=dtype)
-            weights[name.removeprefix(WEIGHTS)] = mapped.view(stored.shape)
+            if (held := held + values.nbytes) > _SHARD_BYTES and values.nbytes:
+                (path := scratch / f"{index}.bin").write_bytes(values.reshape(-1).view(torch.uint8).numpy().data)
+                values = torch.from_file(str(path), shared=False, size=math.prod(stored.shape), dtype=values.dtype)
+            weights[name.removeprefix(WEIGHTS)] = values.view(stored.shape)
     return weights
 
 
@@ -64,7 +89,7 @@ def _save_model(weights: dict[str, torch.Tensor], blueprint: Blueprint, target: 
     if model.load_state_dict(weights, strict=False, assign=True).missing_keys:
         model.tie_weights()
     model.generation_config = GenerationConfig()
-    model.save_pretrained(target, max_shard_size=_SHARD_SIZE)
+    model.save_pretrained(target, max_shard_size=_SHARD_BYTES)
 
 
 def _save_adapter(weights: dict[str, torch.Tensor], blueprint: Blueprint, target: Path) -> None:

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from toolkit.errors import InputError, ToolkitError
-from toolkit.runs.folder import PARTIAL, RunFolder
-from toolkit.runs.lease import LEASE
-from toolkit.runs.patience import describe
+from toolkit.runs.folder import PARTIAL, RunFolder, is_transient
+from toolkit.runs.patience import describe, patience_seconds
 from toolkit.runs.record import RECORD
+
+REPLACED = "replaced-"
 
 
 @contextmanager
@@ -29,10 +30,14 @@ def reaching(folder: RunFolder) -> Iterator[None]:
         raise InputError(folder.place, f"{folder.location} cannot be used: {cause}.", remedy) from error
 
 
+def contents(folder: RunFolder) -> list[str]:
+    """What the folder holds, besides the traces of launches and the runs that `--restart` has put away in it."""
+    return sorted(name for name in folder.entries() if not is_transient(name) and not name.startswith(REPLACED))
+
+
 def check_writable(folder: RunFolder) -> None:
     """Refuse a folder that holds something other than a run, or that cannot be written. Nothing is left behind."""
-    if folder.location.startswith(("http://", "https://")):
-        raise InputError(folder.place, "a web address cannot be written to.", "Use a folder, s3:// or gs://.")
+    patience_seconds()  # A mistake in its variable must not wait for the first outage.
     with reaching(folder):
         if folder.is_remote:
             probe = f"{PARTIAL}{uuid.uuid4().hex}"
@@ -45,7 +50,7 @@ def check_writable(folder: RunFolder) -> None:
                 raise NotADirectoryError(f"{existing} is a file")
             if not os.access(existing, os.W_OK | os.X_OK):
                 raise PermissionError(f"{existing} is not writable")
-        names = sorted(name for name in folder.entries() if name != LEASE and not name.startswith(PARTIAL))
+        names = contents(folder)
     if names and RECORD not in names:
         raise InputError(
             folder.place,

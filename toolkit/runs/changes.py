@@ -73,7 +73,8 @@ def differences(before: Recipe, learnt_from: Fingerprints, after: Recipe, learns
     """The changes that would make the rest of the run another run."""
     free: tuple[str, ...] = _FREE
     found = []
-    if before.training.early_stopping_patience is None:
+    picks_best = before.training.load_best_model_at_end and after.training.load_best_model_at_end
+    if before.training.early_stopping_patience is None and not picks_best:
         free += _EVALUATION
     if learns_from.data == learnt_from.data:
         free += _DATA

@@ -3,23 +3,34 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import xxhash
 from pydantic import BaseModel
 
-from toolkit.runs.folder import RunFolder
-from toolkit.runs.record import FORMAT_VERSION, check_format
+from toolkit.runs.folder import PARTIAL, Content, RunFolder
+from toolkit.runs.record import FORMAT_VERSION, RunRecord, check_format
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
+INDEX = "tensors.json"
+SCALARS = "state.json"
+
+
+def data_file(rank: int) -> str:
+    return f"rank-{rank:05d}.bin"
+
+
+def _is_ours(file: str) -> bool:
+    return file in (INDEX, SCALARS) or file.startswith(PARTIAL) or bool(re.fullmatch(r"rank-\d{5,}\.bin", file))
 
 
 class DamagedCheckpoint(Exception):
     """A checkpoint is not what its manifest says. The message says how."""
 
 
-def checksum(content: bytes | memoryview) -> str:
+def checksum(content: Content | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
@@ -28,12 +39,13 @@ class StoredFile(BaseModel):
     xxh128: str
 
     @classmethod
-    def of(cls, content: bytes | memoryview) -> "StoredFile":
+    def of(cls, content: Content) -> "StoredFile":
         return cls(size=len(content), xxh128=checksum(content))
 
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
+    run_id: str
     step: int
     only_as_best: bool
     """Saved for its validation loss alone, so it goes as soon as a better step comes."""
@@ -43,22 +55,23 @@ class Manifest(BaseModel):
 @dataclass(frozen=True)
 class Checkpoint:
     folder: RunFolder
+    run_id: str
     step: int
 
     @property
     def name(self) -> str:
         return f"{CHECKPOINTS}/step-{self.step:08d}"
 
-    def write(self, file: str, content: bytes | memoryview) -> StoredFile:
-        piece = 32 << 20  # Storage clients copy what they are handed.
-        with self.folder.create(f"{self.name}/{file}") as target:
-            for start in range(0, len(content), piece):
-                target.write(content[start : start + piece])
+    def write(self, file: str, content: Content) -> StoredFile:
+        self.folder.write(f"{self.name}/{file}", content)
         return StoredFile.of(content)
 
     def commit(self, files: Mapping[str, StoredFile], *, only_as_best: bool) -> None:
-        manifest = Manifest(step=self.step, only_as_best=only_as_best, files=dict(files))
+        manifest = Manifest(run_id=self.run_id, step=self.step, only_as_best=only_as_best, files=dict(files))
         self.folder.write(f"{self.name}/{MANIFEST}", manifest.model_dump_json(indent=2).encode())
+
+    def was_completed(self) -> bool:
+        return MANIFEST in self.folder.entries(self.name)
 
     def manifest(self) -> Manifest | None:
         """None if the save never completed. Otherwise every file is there, with its size."""
@@ -71,6 +84,8 @@ class Checkpoint:
             manifest = Manifest.model_validate(document)
         except ValueError as error:
             raise DamagedCheckpoint(f"{MANIFEST} cannot be read") from error
+        if manifest.run_id != self.run_id:
+            raise DamagedCheckpoint("it belongs to another run")
         if manifest.step != self.step:
             raise DamagedCheckpoint(f"{MANIFEST} is that of step {manifest.step}")
         sizes = self.folder.entries(self.name)
@@ -82,31 +97,37 @@ class Checkpoint:
         return manifest
 
     def read(self, file: str, manifest: Manifest) -> bytes:
-        content = self.folder.read(f"{self.name}/{file}")
-        if content is None or StoredFile.of(content) != manifest.files.get(file):
+        stored = manifest.files.get(file)
+        content = self.folder.read(f"{self.name}/{file}", 0, stored.size) if stored and stored.size else None
+        if content is None or StoredFile.of(content) != stored:
             raise DamagedCheckpoint(f"{file} does not match its checksum")
         return content
 
     def remove(self) -> None:
+        """Remove the files that a save writes. Whatever else someone has put in the folder stays."""
         # The manifest goes first, so that an interrupted removal leaves nothing that looks complete.
-        self.folder.remove(f"{self.name}/{MANIFEST}")
-        self.folder.remove(self.name)
+        for file in (MANIFEST, *filter(_is_ours, self.folder.entries(self.name))):
+            self.folder.remove(f"{self.name}/{file}")
+        self.folder.remove_if_empty(self.name)
 
 
-def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+def list_checkpoints(folder: RunFolder, run_id: str) -> list[Checkpoint]:
     """Every folder that is named like a checkpoint, complete or not, oldest first."""
-    matches = (re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name) for name in folder.entries(CHECKPOINTS))
-    return [Checkpoint(folder, step) for step in sorted(int(match[1]) for match in matches if match)]
+    matches = (re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", name) for name in folder.entries(CHECKPOINTS))
+    return [Checkpoint(folder, run_id, step) for step in sorted(int(match[1]) for match in matches if match)]
 
 
-def complete_manifests(folder: RunFolder) -> list[Manifest]:
-    manifests = []
-    for checkpoint in list_checkpoints(folder):
-        try:
-            manifests.append(checkpoint.manifest())
-        except DamagedCheckpoint:
-            continue
-    return [manifest for manifest in manifests if manifest]
+def _manifests(folder: RunFolder, run_id: str) -> dict[Checkpoint, Manifest | None]:
+    """Damaged checkpoints are left out."""
+    manifests = {}
+    for checkpoint in list_checkpoints(folder, run_id):
+        with suppress(DamagedCheckpoint):
+            manifests[checkpoint] = checkpoint.manifest()
+    return manifests
+
+
+def complete_steps(folder: RunFolder, run_id: str) -> list[int]:
+    return [checkpoint.step for checkpoint, manifest in _manifests(folder, run_id).items() if manifest]
 
 
 @dataclass(frozen=True)
@@ -120,3 +141,15 @@ class Retention:
         kept = {manifests[-1].step, best_step, *(regular[-self.newest :] if self.newest else regular)}
         steps = (manifest.step for manifest in manifests if manifest.step not in kept)
         return [step for step in steps if not (self.every_steps and step % self.every_steps == 0)]
+
+
+def rotate(folder: RunFolder, record: RunRecord, retention: Retention) -> None:
+    """Remove the checkpoints that have expired, and what a crash left of earlier removals."""
+    manifests = _manifests(folder, record.run_id)
+    complete = [manifest for manifest in manifests.values() if manifest]
+    if not complete or complete[-1].step != record.saved_step:
+        return  # The newest has been damaged already, so the older ones are all there is.
+    expired = set(retention.expired(complete, record.best_step))
+    for checkpoint, manifest in manifests.items():
+        if checkpoint.step in expired or (manifest is None and checkpoint.step < record.saved_step):
+            checkpoint.remove()

@@ -9,7 +9,7 @@ from toolkit.recipe.load import load_recipe
 from toolkit.recipe.schema import Recipe
 from toolkit.runs.access import reaching
 from toolkit.runs.changes import differences
-from toolkit.runs.checkpoints import MANIFEST, list_checkpoints
+from toolkit.runs.checkpoints import list_checkpoints
 from toolkit.runs.folder import RunFolder
 from toolkit.runs.record import MODEL, RECIPE, Fingerprints, RunRecord, read_record
 
@@ -18,12 +18,12 @@ def record_to_continue(folder: RunFolder, recipe: Recipe, fingerprints: Fingerpr
     """The record to train on with, or None if the run is finished. Changes that would make it another are refused."""
     with reaching(folder):
         record = read_record(folder)
+        if record is None:
+            return RunRecord(max_steps=steps, fingerprints=fingerprints)
         # A crash may have come between a manifest and the record that mentions it.
-        saved = [found.step for found in list_checkpoints(folder) if MANIFEST in folder.entries(found.name)]
+        later = [found for found in list_checkpoints(folder, record.run_id) if found.step > record.saved_step]
+        saved_step = max((found.step for found in later if found.was_completed()), default=record.saved_step)
         has_model = bool(folder.entries(MODEL))
-    if record is None:
-        return RunRecord(max_steps=steps, fingerprints=fingerprints)
-    saved_step = max([record.saved_step, *saved])
     if saved_step == 0:
         say(f"{folder.location} ended before its first checkpoint, so it begins at step 0.")
         return RunRecord(max_steps=steps, fingerprints=fingerprints, attempts=record.attempts)
@@ -40,7 +40,13 @@ def record_to_continue(folder: RunFolder, recipe: Recipe, fingerprints: Fingerpr
         )
     stopped_early = record.state == "finished" and record.step < record.max_steps
     wants_same_step = before.training.load_best_model_at_end == recipe.training.load_best_model_at_end
-    if steps > record.max_steps and not stopped_early:
+    if steps > record.max_steps and stopped_early:
+        raise InputError(
+            folder.place,
+            f"{folder.location} stopped early, at step {record.step:,}, so a longer run would end there too.",
+            "To train on, start another run with this one as its model.name.",
+        )
+    if steps > record.max_steps:
         say(f"Extending the run from {record.max_steps:,} to {steps:,} steps. {_effect_on_schedule(recipe)}")
     elif record.state == "finished" and has_model and wants_same_step:
         return None

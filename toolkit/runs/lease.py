@@ -1,12 +1,15 @@
-"""One writer at a time: `lease.json` names the process that owns a run, and is renewed while it lives.
+"""One writer at a time. Each launch writes a claim of its own, and owns the run if it then finds no other.
 
-A file lock would not do, since object stores have none and cluster filesystems often do not honour one.
+Of two launches at once, at least one sees the other's claim. That needs neither a file lock, which buckets lack and
+cluster filesystems often ignore, nor a conditional write; and no launch can overwrite the claim of another.
 """
 
 import os
+import random
 import socket
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,11 +17,14 @@ from pydantic import BaseModel, ValidationError
 
 from toolkit.console import say
 from toolkit.errors import InputError, RunError
-from toolkit.runs.folder import RunFolder
+from toolkit.runs.access import reaching
+from toolkit.runs.folder import LEASE, RunFolder
 
-LEASE = "lease.json"
 EXPIRY_SECONDS = 60.0
-_SETTLE_SECONDS = 0.5
+# Even a claim that looks expired is watched this long: its host's clock may be behind, or the store just back.
+WATCH_SECONDS = 10.0
+
+_tokens_held_here: set[str] = set()
 
 
 class Holder(BaseModel):
@@ -27,12 +33,19 @@ class Holder(BaseModel):
     process_table: str
     pid: int
     process_started: float
+    claimed: float
     renewed: float
 
-    def is_alive(self) -> bool | None:
-        """Whether the process runs, or None if it is on another host and its lease has yet to expire."""
-        if self.process_table != _process_table():
-            return None if time.time() - self.renewed < EXPIRY_SECONDS else False
+    @property
+    def is_elsewhere(self) -> bool:
+        return self.process_table != _process_table()
+
+    def seems_alive(self) -> bool:
+        """Certain on the holder's own host. Any other can only go by the last renewal."""
+        if self.is_elsewhere:
+            return time.time() - self.renewed < EXPIRY_SECONDS
+        if self.pid == os.getpid():
+            return self.token in _tokens_held_here
         try:
             process = psutil.Process(self.pid)
             return process.status() != psutil.STATUS_ZOMBIE and abs(_started(process) - self.process_started) < 2
@@ -53,37 +66,64 @@ def _started(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def read_holder(folder: RunFolder) -> Holder | None:
+def _claims(folder: RunFolder) -> list[str]:
+    return [name for name in folder.entries() if name.startswith(LEASE) and name.endswith(".json")]
+
+
+def _read(folder: RunFolder, claim: str) -> Holder | None:
+    """A claim is written whole, so one that cannot be read is no live launch's."""
     try:
-        return Holder.model_validate_json(folder.read(LEASE) or b"")
+        return Holder.model_validate_json(folder.read(claim) or b"")
     except ValidationError:
         return None
 
 
+def _holders(folder: RunFolder, claims: list[str]) -> list[Holder]:
+    return [holder for claim in claims if (holder := _read(folder, claim))]
+
+
+def read_holder(folder: RunFolder) -> Holder | None:
+    return min(_holders(folder, _claims(folder)), key=lambda holder: holder.claimed, default=None)
+
+
+def is_held(folder: RunFolder) -> bool:
+    return any(holder.seems_alive() for holder in _holders(folder, _claims(folder)))
+
+
 def wait_until_free(folder: RunFolder) -> None:
-    """Return once nobody holds the run, and refuse if somebody does."""
-    holder = read_holder(folder)
-    if holder is None or holder.is_alive() is False:
-        return
-    if holder.is_alive() is None:
-        say(f"The run was last active on {holder.host}. Waiting up to {EXPIRY_SECONDS:g} s to see if it still is.")
-        # Our own clock bounds the wait, in case the other host's clock is ahead.
-        deadline = time.monotonic() + EXPIRY_SECONDS
-        while (current := read_holder(folder)) == holder:
-            if holder.is_alive() is False or time.monotonic() > deadline:
-                return
-            time.sleep(1)
-        if current is None:
-            return
-    raise _already_running(folder, holder)
+    """Remove the claims of launches that have died, and refuse if one has not."""
+    with reaching(folder):
+        for claim in _claims(folder):
+            holder = _read(folder, claim)
+            if holder and (_is_renewed(folder, claim, holder) if holder.is_elsewhere else holder.seems_alive()):
+                raise InputError(
+                    folder.place,
+                    f"{folder.location} is already running as process {holder.pid} on {holder.host}.",
+                    f"Pause it with `toolkit stop {folder.location}`, or choose another output_dir.",
+                )
+            folder.remove(claim)
 
 
-def _already_running(folder: RunFolder, holder: Holder | None) -> InputError:
-    where = f" as process {holder.pid} on {holder.host}" if holder else ""
-    return InputError(
-        folder.place,
-        f"{folder.location} is already running{where}.",
-        f"Pause it with `toolkit stop {folder.location}`, or choose another output_dir.",
+def _is_renewed(folder: RunFolder, claim: str, holder: Holder) -> bool:
+    seconds = min(max(holder.renewed + EXPIRY_SECONDS - time.time(), WATCH_SECONDS), EXPIRY_SECONDS)
+    say(f"The run was last active on {holder.host}. Waiting up to {seconds:.0f} s to see if it still is.")
+    deadline = time.monotonic() + seconds
+    while (current := _read(folder, claim)) == holder and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return current not in (None, holder)
+
+
+def confirm_claim(folder: RunFolder, claim: str) -> None:
+    """Stop if the run is no longer this launch's, as may happen after an outage longer than the lease."""
+    if claim not in _claims(folder):
+        raise _lost(folder)
+
+
+def _lost(folder: RunFolder) -> RunError:
+    return RunError(
+        folder.location,
+        "another launch has taken this run over, or its folder was removed, so this one writes nothing more.",
+        f"See `toolkit status {folder.location}`.",
     )
 
 
@@ -98,41 +138,58 @@ class Lease:
             process_table=_process_table(),
             pid=os.getpid(),
             process_started=_started(psutil.Process()),
+            claimed=time.time(),
             renewed=time.time(),
         )
+        self.claim = f"{LEASE}{self._holder.token}.json"
+        _tokens_held_here.add(self._holder.token)
         try:
-            folder.write_new(LEASE, self._content())
-        except FileExistsError:
-            self._take_over()
+            while not self._take():
+                time.sleep(random.SystemRandom().uniform(0.05, 0.5))
+        except BaseException:
+            self.forget()
+            raise
 
-    def _take_over(self) -> None:
-        # The first pause lets a file that was just created get its content. After the second,
-        # only the last of several launches that found the same dead holder still reads its own token.
-        time.sleep(_SETTLE_SECONDS)
+    def _take(self) -> bool:
         wait_until_free(self._folder)
-        self._folder.write(LEASE, self._content())
-        time.sleep(_SETTLE_SECONDS)
-        holder = read_holder(self._folder)
-        if holder is None or holder.token != self._holder.token:
-            raise _already_running(self._folder, holder)
+        self._renewed_at = time.monotonic()
+        try:
+            self._write()
+        except FileNotFoundError:
+            if self._folder.is_remote or not _claims(self._folder):
+                raise
+            return False  # The winner has tidied our half-written claim away.
+        if _claims(self._folder) == [self.claim]:
+            return True
+        self._folder.remove(self.claim)
+        return False
 
-    def _content(self) -> bytes:
-        return self._holder.model_copy(update={"renewed": time.time()}).model_dump_json().encode()
+    def _write(self) -> None:
+        renewed = self._holder.model_copy(update={"renewed": time.time()})
+        self._folder.write(self.claim, renewed.model_dump_json().encode())
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it was renewed so lately that no other launch can have taken it for dead."""
+        return time.monotonic() - self._renewed_at < WATCH_SECONDS * 0.8
 
     def confirm(self) -> None:
-        """Stop if another launch has taken the run, as it may after an outage longer than the lease."""
-        holder = read_holder(self._folder)
-        if holder is not None and holder.token != self._holder.token:
-            raise RunError(
-                self._folder.location,
-                f"process {holder.pid} on {holder.host} has taken this run over.",
-                "Leave the run to it; this process writes nothing more.",
-            )
+        claims = _claims(self._folder)
+        # A renewal that hung may have put our claim back after a successor had removed it.
+        rivals = [] if self.is_fresh else _holders(self._folder, [name for name in claims if name != self.claim])
+        if self.claim not in claims or any(rival.seems_alive() for rival in rivals):
+            with suppress(Exception):
+                self._folder.remove(self.claim)
+            raise _lost(self._folder)
 
     def renew(self) -> None:
         self.confirm()
-        self._folder.write(LEASE, self._content())
+        started = time.monotonic()
+        self._write()
+        if not self.is_fresh:
+            self.confirm()
+        self._renewed_at = started
 
-    def release(self) -> None:
-        self.confirm()
-        self._folder.remove(LEASE)
+    def forget(self) -> None:
+        """From now on the claim counts as dead in this process, even if the store did not let it be removed."""
+        _tokens_held_here.discard(self._holder.token)

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line for each log or evaluation."""
+"""`metrics.jsonl`: one line for each log or evaluation, in the order of their steps."""
 
 import json
 import os
@@ -7,25 +7,33 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from toolkit.runs.folder import RunFolder
+from toolkit.runs.folder import SLOWEST_BYTES_PER_SECOND, RunFolder
 
 METRICS = "metrics.jsonl"
-_UPLOAD_BYTES_PER_SECOND = 100_000
+_BLOCK_BYTES = 1 << 16
 
 
-def read_metrics(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    """The whole lines; a crash or a full disk may have torn one."""
-    for line in (folder.read(METRICS) or b"").splitlines():
-        try:
-            entry = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(entry, dict) and isinstance(entry.get("step"), int):
-            yield entry
+def newest_first(folder: RunFolder) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each whole line, with the offset of its end. Only as much of the file is read as is asked for."""
+    start, unread = folder.entries().get(METRICS, 0), b""
+    while start > 0:
+        end, start = start, max(start - _BLOCK_BYTES, 0)
+        block = (folder.read(METRICS, start, end) or b"") + unread
+        lines, end = block.splitlines(keepends=True), start + len(block)
+        unread = lines.pop(0) if start and lines else b""
+        for line in reversed(lines):
+            if entry := _decode(line):
+                yield entry, end
+            end -= len(line)
 
 
-def _encode(entry: Mapping[str, Any]) -> bytes:
-    return json.dumps(entry, allow_nan=False).encode() + b"\n"
+def _decode(line: bytes) -> dict[str, Any] | None:
+    """A crash or a full disk may have torn a line."""
+    try:
+        entry = json.loads(line)
+    except ValueError:
+        return None
+    return entry if line.endswith(b"\n") and isinstance(entry, dict) and isinstance(entry.get("step"), int) else None
 
 
 class MetricsLog:
@@ -33,30 +41,38 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder, last_step: int) -> None:
         self._folder = folder
-        # Steps after the checkpoint will be trained, and logged, again.
-        kept = (entry for entry in read_metrics(folder) if last_step > 0 and entry["step"] <= last_step)
-        self._content = bytearray().join(map(_encode, kept))
-        folder.write(METRICS, bytes(self._content))
-        self._stored = len(self._content)
+        self._waiting: list[bytes] = []
         self._stored_at = time.monotonic()
+        # Steps after the checkpoint will be trained, and logged, again.
+        ends = (end for entry, end in newest_first(folder) if entry["step"] <= last_step)
+        self._size = next(ends, 0) if last_step else 0
+        # An object cannot grow, so a log in a bucket is held in memory and written anew.
+        self._object = (folder.read(METRICS, 0, self._size) or b"") if folder.is_remote and self._size else b""
+        if folder.is_remote or not self._size:
+            folder.write(METRICS, self._object)
+        else:
+            os.truncate(folder.path(METRICS), self._size)
 
     def append(self, entry: Mapping[str, Any]) -> None:
-        self._content += _encode(entry)
+        self._waiting.append(json.dumps(entry, allow_nan=False).encode() + b"\n")
 
     def flush(self, *, durable: bool) -> None:
-        """Store the waiting lines. An object cannot grow, so a long remote log is rewritten less often."""
-        size = len(self._content)
+        """Store the waiting lines. Unless they must be durable, a long log in a bucket is rewritten less often."""
+        lines = self._waiting[:]
+        added = b"".join(lines)
         if self._folder.is_remote:
-            is_due = durable or time.monotonic() - self._stored_at > size / _UPLOAD_BYTES_PER_SECOND
-            if size == self._stored or not is_due:
+            is_due = durable or time.monotonic() - self._stored_at > self._size / SLOWEST_BYTES_PER_SECOND
+            if not (added and is_due):
                 return
-            self._folder.write(METRICS, bytes(self._content[:size]))
-        elif size > self._stored or durable:
+            self._folder.write(METRICS, whole := self._object + added)
+            self._object = whole
+        elif added or durable:
             with Path(self._folder.path(METRICS)).open("r+b") as file:
-                # Writing at a known offset also mends a line that an earlier attempt left torn.
-                file.seek(self._stored)
-                file.write(self._content[self._stored : size])
+                # Writing at a known offset also mends a line that a full disk left torn.
+                file.seek(self._size)
+                file.write(added)
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
-        self._stored, self._stored_at = size, time.monotonic()
+        del self._waiting[: len(lines)]
+        self._size, self._stored_at = self._size + len(added), time.monotonic()

@@ -9,6 +9,7 @@ from toolkit.console import warn
 from toolkit.errors import InputError, RunError, ToolkitError
 from toolkit.recipe.duration import seconds_in
 from toolkit.runs.checkpoints import DamagedCheckpoint
+from toolkit.storage import without_secrets
 
 Result = TypeVar("Result")
 
@@ -48,4 +49,4 @@ def patiently(action: Callable[[], Result], place: str, doing: str) -> Result:
 
 
 def describe(error: BaseException) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
+    return without_secrets(str(error).partition("\n")[0]) or type(error).__name__

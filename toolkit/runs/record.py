@@ -1,6 +1,7 @@
 """`run.json`: a run's format version, state and provenance."""
 
 import json
+import uuid
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -48,6 +49,8 @@ class Attempt(BaseModel):
 
 class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
+    run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    """Repeated in each manifest, so that another run's checkpoint is neither loaded nor removed."""
     state: State = "running"
     reason: str | None = None
     step: int = 0
@@ -55,6 +58,10 @@ class RunRecord(BaseModel):
     saved_step: int = 0
     """The newest checkpoint known to have been complete: without one, such a run must not start over."""
     best_step: int | None = None
+    model_step: int | None = None
+    """The step whose weights `model/` holds."""
+    eval_loss: float | None = None
+    """The latest, which may lie far back in the log."""
     parameters: int | None = None
     trainable_parameters: int | None = None
     fingerprints: Fingerprints

@@ -1,34 +1,32 @@
 """Looking at a run from outside, and asking it to pause."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from toolkit.errors import InputError
 from toolkit.runs.access import reaching
-from toolkit.runs.checkpoints import complete_manifests
-from toolkit.runs.folder import RunFolder
-from toolkit.runs.lease import read_holder
-from toolkit.runs.metrics import read_metrics
+from toolkit.runs.checkpoints import complete_steps
+from toolkit.runs.folder import STOP_REQUEST, RunFolder
+from toolkit.runs.lease import is_held
+from toolkit.runs.metrics import newest_first
 from toolkit.runs.record import RECORD, RunRecord, State, read_record
-
-STOP_REQUEST = "stop-requested"
 
 
 @dataclass(frozen=True)
 class Status:
     state: State
-    reason: str | None
-    step: int
-    max_steps: int
-    world_size: int | None
-    strategy: str | None
-    precision: str | None
-    parameters: int | None
-    trainable_parameters: int | None
-    parameters_on_rank0: int | None
-    checkpoints: list[int]
-    best_step: int | None
-    loss: float | None
-    eval_loss: float | None
+    reason: str | None = None
+    step: int = 0
+    max_steps: int | None = None
+    world_size: int | None = None
+    strategy: str | None = None
+    precision: str | None = None
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    parameters_on_rank0: int | None = None
+    checkpoints: list[int] = field(default_factory=list)
+    best_step: int | None = None
+    loss: float | None = None
+    eval_loss: float | None = None
 
 
 def require_record(folder: RunFolder) -> RunRecord:
@@ -40,26 +38,26 @@ def require_record(folder: RunFolder) -> RunRecord:
     return record
 
 
-def _is_held(folder: RunFolder) -> bool:
-    holder = read_holder(folder)
-    return holder is not None and holder.is_alive() is not False
-
-
 def read_status(folder: RunFolder) -> Status:
     with reaching(folder):
         # Asked before and after, since a run may end or begin while its record is being read.
-        was_held = _is_held(folder)
+        was_held = is_held(folder)
+        if was_held and RECORD not in folder.entries():
+            return Status("running")
         record = require_record(folder)
         state, reason = record.state, record.reason
-        if state == "running" and not was_held and not _is_held(folder):
+        # The record changes only when a launch has loaded its checkpoint, which may take minutes.
+        if was_held or is_held(folder):
+            state, reason = "running", None
+        elif state == "running":
             state, reason = "interrupted", "its process ended without warning"
-        checkpoints = [manifest.step for manifest in complete_manifests(folder)]
-        latest = {key: value for entry in read_metrics(folder) for key, value in entry.items()}
+        checkpoints = complete_steps(folder, record.run_id)
+        latest = next((entry for entry, _ in newest_first(folder) if "loss" in entry), {})
     attempt = record.attempts[-1] if record.attempts else None
     return Status(
         state=state,
         reason=reason,
-        step=max(record.step, latest.get("step", 0)),
+        step=max(record.step, latest.get("step", 0), *checkpoints),
         max_steps=record.max_steps,
         world_size=attempt.world_size if attempt else None,
         strategy=attempt.strategy if attempt else None,
@@ -70,7 +68,7 @@ def read_status(folder: RunFolder) -> Status:
         checkpoints=checkpoints,
         best_step=record.best_step,
         loss=latest.get("loss"),
-        eval_loss=latest.get("eval_loss"),
+        eval_loss=record.eval_loss,
     )
 
 

@@ -3,32 +3,24 @@
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from toolkit.console import say, warn
 from toolkit.errors import RunError
 from toolkit.runs.access import reaching
-from toolkit.runs.checkpoints import (
-    MANIFEST,
-    Checkpoint,
-    Retention,
-    StoredFile,
-    complete_manifests,
-    list_checkpoints,
-)
-from toolkit.runs.folder import PARTIAL, RunFolder
-from toolkit.runs.lease import LEASE, Lease
+from toolkit.runs.checkpoints import Checkpoint, Retention, StoredFile, list_checkpoints, rotate
+from toolkit.runs.folder import PARTIAL, STOP_REQUEST, RunFolder
+from toolkit.runs.lease import Lease
 from toolkit.runs.metrics import MetricsLog
 from toolkit.runs.patience import describe, patiently
-from toolkit.runs.record import RECIPE, RECORD, RunRecord, State, write_record
-from toolkit.runs.status import STOP_REQUEST
-from toolkit.storage import without_secrets
+from toolkit.runs.record import MODEL, RECIPE, RunRecord, State, write_record
+
+SET_ASIDE = "set-aside"
 
 
 class RunWriter:
-    """Holds the run's lease until its context ends. A thread renews it, so that a slow store never holds up a step."""
+    """Holds the run's lease until its context ends. Threads do the routine, so a slow store never holds up a step."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -38,56 +30,54 @@ class RunWriter:
         self._stored_record: RunRecord | None = None
         self._metrics: MetricsLog | None = None
         self._lost: RunError | None = None
+        self._failing: set[Callable[[], None]] = set()
         self._storing = threading.RLock()
         self._closed = threading.Event()
         with reaching(folder):
-            self._lease = Lease(folder)
+            self.lease = Lease(folder)
             for name in folder.entries():
                 if name == STOP_REQUEST or name.startswith(PARTIAL):
                     folder.remove(name)
-        self._heartbeat = threading.Thread(target=self._beat, name="run heartbeat", daemon=True)
-        self._heartbeat.start()
+        # Apart, since a long log or a checkpoint's completion must not delay a renewal.
+        chores = (self._beat, self._store_progress)
+        self._threads = [threading.Thread(target=self._repeat, args=(chore,), daemon=True) for chore in chores]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def record(self) -> RunRecord:
         assert self._record is not None, "begin() comes first"
         return self._record
 
-    def move_aside(self) -> None:
-        """Empty the folder into a sibling. The record goes last, so that the folder is a run until it is empty."""
-        names = [name for name in self.folder.entries() if name != LEASE and not name.startswith(PARTIAL)]
-        if not names:
-            return
-        base = self.folder.location if self.folder.is_remote else self.folder.path()
-        aside = RunFolder(f"{base}.replaced-{datetime.now(UTC):%Y%m%d-%H%M%S}")
-        with reaching(aside):
-            for name in sorted(names, key=lambda name: name == RECORD):
-                self.folder.move(name, aside)
-        say(f"The earlier run is now {aside.location}.")
-
     def begin(self, record: RunRecord, recipe_text: str, step: int, best_step: int | None) -> None:
         """Go on from `step`, with the record's last attempt. Until this call nothing of an existing run is changed."""
         record.attempts[-1].first_step = step
         update = {"state": "running", "reason": None, "step": step, "saved_step": step, "best_step": best_step}
-        self._record = record.model_copy(update=update)
+        self._record = record.model_copy(update=update | ({"eval_loss": None} if record.step > step else {}))
+        # The attempt is recorded before anything is moved, so no two share this folder.
+        aside = RunFolder(f"{self.folder.location}/{SET_ASIDE}/attempt-{len(record.attempts)}")
 
         def start() -> None:
             self._store(durable=False)
             self.folder.write(RECIPE, recipe_text.encode())
             self._metrics = MetricsLog(self.folder, step)
-            for checkpoint in list_checkpoints(self.folder):
-                if checkpoint.step > step:
-                    self._clear(checkpoint)
+            # Make way for the steps that will be saved again. Damage is kept for inspection; a torn save is not.
+            for checkpoint in list_checkpoints(self.folder, record.run_id):
+                if checkpoint.step > step and checkpoint.was_completed():
+                    self._set_aside(checkpoint.name, aside)
+                elif checkpoint.step > step:
+                    checkpoint.remove()
+            # Left in place, it would pass for the result of the longer run.
+            if self.record.model_step is not None and self.folder.entries(MODEL):
+                self._set_aside(MODEL, aside)
+            self.record.model_step = None
+            self._store(durable=False)
 
         self._patiently(start, "Starting the run")
 
-    def _clear(self, checkpoint: Checkpoint) -> None:
-        """Make way for a step that will be saved again. Damage is kept for inspection; a torn save is not."""
-        if MANIFEST in self.folder.entries(checkpoint.name):
-            aside = RunFolder(f"{self.folder.location}/damaged-{len(self.record.attempts)}")
-            self.folder.move(checkpoint.name, aside)
-        else:
-            checkpoint.remove()
+    def _set_aside(self, name: str, aside: RunFolder) -> None:
+        self.folder.move([name], aside)
+        say(f"{name} was moved to {aside.location}/{name}.")
 
     def advance(self, step: int) -> None:
         if self._lost:
@@ -97,22 +87,19 @@ class RunWriter:
     def log(self, entry: Mapping[str, Any]) -> None:
         assert self._metrics is not None, "begin() comes first"
         self._metrics.append(entry)
-        # Whatever cannot be written now is left to the heartbeat, and a checkpoint waits for it.
-        if not self.folder.is_remote and self._storing.acquire(blocking=False):
-            with suppress(OSError):
-                self._metrics.flush(durable=False)
-            self._storing.release()
+        self.record.eval_loss = entry.get("eval_loss", self.record.eval_loss)
+        # Whatever cannot be written now is left to a thread, and a checkpoint waits for it.
+        if not self.folder.is_remote and self.lease.is_fresh and self._storing.acquire(blocking=False):
+            try:
+                with suppress(OSError):
+                    self._metrics.flush(durable=False)
+            finally:
+                self._storing.release()
 
     def commit(
-        self,
-        checkpoint: Checkpoint,
-        files: Mapping[str, StoredFile],
-        retention: Retention,
-        *,
-        best_step: int | None,
-        only_as_best: bool,
+        self, checkpoint: Checkpoint, files: Mapping[str, StoredFile], *, best_step: int | None, only_as_best: bool
     ) -> None:
-        """Complete a checkpoint whose files are all written, then remove those that have expired."""
+        """Complete a checkpoint whose files are all written."""
 
         def complete() -> None:
             # A checkpoint promises that the log up to its step is there too.
@@ -120,13 +107,19 @@ class RunWriter:
             checkpoint.commit(files, only_as_best=only_as_best)
             self.record.saved_step, self.record.best_step = checkpoint.step, best_step
             self._store(durable=False)
-            for step in retention.expired(complete_manifests(self.folder), best_step):
-                Checkpoint(self.folder, step).remove()
 
         self._patiently(complete, f"Completing {checkpoint.name}")
 
-    def end(self, state: State, reason: str | None) -> None:
-        self.record.state, self.record.reason = state, reason
+    def rotate(self, retention: Retention) -> None:
+        def remove_expired() -> None:
+            self.lease.confirm()
+            rotate(self.folder, self.record, retention)
+
+        patiently(remove_expired, self.folder.location, "Removing old checkpoints")
+
+    def end(self, state: State, reason: str | None, model_step: int | None = None) -> None:
+        with self._storing:
+            self.record.state, self.record.reason, self.record.model_step = state, reason, model_step
         self._patiently(lambda: self._store(durable=True), "Recording the run's state")
 
     def __enter__(self) -> "RunWriter":
@@ -135,25 +128,28 @@ class RunWriter:
     def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
         """Give the run up. Trouble with the store is only reported here, so that it cannot hide `failure`."""
         self._closed.set()
-        self._heartbeat.join()
         try:
-            self._lease.confirm()
+            for thread in self._threads:
+                thread.join()
+            self.lease.confirm()
             if self._record is not None and self.record.state == "running":
                 self.record.state = "failed" if isinstance(failure, Exception) else "interrupted"
-                self.record.reason = without_secrets(describe(failure)) if failure else None
+                self.record.reason = describe(failure) if failure else None
                 self._store(durable=True)
             self.folder.remove(STOP_REQUEST)
-            self._lease.release()
-            if self._is_new and not self.folder.entries():
-                Path(self.folder.path()).rmdir()
+            self.folder.remove(self.lease.claim)
+            if self._is_new:
+                self.folder.remove_if_empty()
         except Exception as error:
             if not isinstance(error, RunError):
                 warn(f"The run's last state could not be written: {describe(error)}")
+        finally:
+            self.lease.forget()
 
     def _patiently(self, action: Callable[[], None], doing: str) -> None:
         def attempt() -> None:
-            self._lease.confirm()
             with self._storing:
+                self.lease.confirm()
                 action()
 
         patiently(attempt, self.folder.location, doing)
@@ -167,22 +163,22 @@ class RunWriter:
                 self._stored_record = record
 
     def _beat(self) -> None:
-        is_failing = False
-        while not self._closed.wait(3 if self.folder.is_remote else 1):
+        self.stop_requested |= self.folder.read(STOP_REQUEST) is not None
+        self.lease.renew()
+
+    def _store_progress(self) -> None:
+        with self._storing:
+            if self.lease.is_fresh:
+                self._store(durable=False)
+
+    def _repeat(self, chore: Callable[[], None]) -> None:
+        while not self._closed.wait(3 if self.folder.is_remote else 1) and not self._lost:
             try:
-                self._lease.renew()
-                self.stop_requested |= self.folder.read(STOP_REQUEST) is not None
-                # While a checkpoint is being completed the lease must still be renewed on time.
-                if self._storing.acquire(blocking=False):
-                    try:
-                        self._store(durable=False)
-                    finally:
-                        self._storing.release()
-                is_failing = False
+                chore()
+                self._failing.discard(chore)
             except RunError as error:
                 self._lost = error
-                return
             except Exception as error:  # An outage ends the run only when it outlasts a checkpoint's patience.
-                if not is_failing:
+                if not self._failing and not self._closed.is_set():
                     warn(f"{self.folder.location} cannot be written ({describe(error)}). Training goes on.")
-                is_failing = True
+                self._failing.add(chore)

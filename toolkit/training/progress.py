@@ -99,5 +99,6 @@ def check_finite(value: float, what: str, step: int) -> None:
         raise RunError(
             f"step {step}",
             f"the {what} is not finite ({value}), so the run was stopped. Its checkpoints are from before that.",
-            "Lower training.learning_rate, lengthen training.warmup_steps, or set training.max_grad_norm.",
+            "Lower training.learning_rate, lengthen training.warmup_steps, or set training.max_grad_norm;"
+            " then add --restart, or choose another output_dir.",
         )

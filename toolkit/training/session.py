@@ -76,7 +76,7 @@ def fit(course: Course, run: Run, strategy: Strategy, limits: Limits, extra: Seq
         pausing = Pausing(limits, world, lambda: bool(writer and writer.stop_requested), lambda: saver.seconds)
         callbacks = [
             Inspection(trainer, strategy, outline, record),
-            Resuming(lambda: restore_newest(state, run.folder, world, has_saved=record.saved_step > 0), progress),
+            Resuming(lambda: restore_newest(state, run.folder, record, world), progress),
             Seeding(world.data_rank),
             Cadence(timetable, world),
             pausing,

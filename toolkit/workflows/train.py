@@ -1,6 +1,5 @@
 """Training a recipe in this process: check, prepare, train or continue, export."""
 
-import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -12,11 +11,11 @@ from toolkit.recipe.schema import Recipe
 from toolkit.release.export import export_result
 from toolkit.runs.access import check_writable
 from toolkit.runs.changes import shared_settings
-from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.continuation import record_to_continue
 from toolkit.runs.folder import RunFolder
 from toolkit.runs.lease import wait_until_free
 from toolkit.runs.record import MODEL, RunRecord
+from toolkit.runs.restart import is_requeued, move_aside
 from toolkit.runs.writer import RunWriter
 from toolkit.training.callbacks.inspection import library_versions
 from toolkit.training.combinations import check_combination
@@ -79,16 +78,13 @@ def _facts(recipe: Recipe, preparation: Preparation, bf16: bool) -> dict[str, ob
 
 
 def _open_run(writer: RunWriter, preparation: Preparation, restart: bool) -> RunRecord | None:
-    if restart and not _is_requeued():
-        writer.move_aside()
+    if restart and is_requeued():
+        say("This job was requeued, so --restart is not applied again.")
+    elif restart:
+        move_aside(writer.folder)
     course = preparation.course
     steps = course.timetable.max_steps
     return record_to_continue(writer.folder, course.blueprint.recipe, preparation.fingerprints, steps)
-
-
-def _is_requeued() -> bool:
-    """A scheduler repeats the command as it was typed, and must not throw the run away each time."""
-    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
 
 
 def _conclude(writer: RunWriter, outcome: Outcome, preparation: Preparation) -> None:
@@ -98,9 +94,10 @@ def _conclude(writer: RunWriter, outcome: Outcome, preparation: Preparation) -> 
         say(f"Paused at step {progress.step:,}: {outcome.paused_because}. Run the command again to continue.")
         return
     step = (blueprint.recipe.training.load_best_model_at_end and progress.best_step) or progress.step
-    export_result(Checkpoint(writer.folder, step), blueprint, preparation.tokenizer)
+    writer.rotate(preparation.course.timetable.retention)  # A crash may have cut the last rotation short.
+    export_result(writer, step, blueprint, preparation.tokenizer)
     reason = "the validation loss stopped falling" if progress.stopped_early else None
-    writer.end("finished", reason)
+    writer.end("finished", reason, model_step=step)
     ending = f"Finished early at step {progress.step:,}: {reason}." if reason else "Finished."
     say(f"{ending} The model of step {step:,} is in {writer.folder.location}/{MODEL}.")
 

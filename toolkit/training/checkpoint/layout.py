@@ -1,24 +1,20 @@
 """The files of a checkpoint. They hold raw numbers and JSON alone, so reading one can never run code."""
 
-from pydantic import BaseModel
+import math
 
-INDEX = "tensors.json"
-SCALARS = "state.json"
+from pydantic import BaseModel, NonNegativeInt
+
 WEIGHTS = "model/"
 OPTIMIZER = "optimizer/"
-
-
-def data_file(rank: int) -> str:
-    return f"rank-{rank:05d}.bin"
 
 
 class Chunk(BaseModel):
     """A box within a tensor, stored row by row at `start` in `file`."""
 
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
+    offsets: tuple[NonNegativeInt, ...]
+    sizes: tuple[NonNegativeInt, ...]
     file: str
-    start: int
+    start: NonNegativeInt
     length: int
     xxh128: str = ""
 
@@ -27,6 +23,12 @@ class StoredTensor(BaseModel):
     dtype: str
     shape: tuple[int, ...]
     chunks: list[Chunk]
+
+    def is_covered(self, bytes_per_value: int) -> bool:
+        """DCP leaves a part that no chunk holds as it was, without a word."""
+        volumes = [math.prod(chunk.sizes) for chunk in self.chunks]
+        lengths = [chunk.length for chunk in self.chunks]
+        return sum(volumes) == math.prod(self.shape) and lengths == [volume * bytes_per_value for volume in volumes]
 
 
 class Index(BaseModel):

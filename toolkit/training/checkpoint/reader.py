@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch.distributed.checkpoint import (
     ChunkStorageMetadata,
     LoadPlan,
@@ -18,9 +19,10 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
-from toolkit.runs.checkpoints import Checkpoint, DamagedCheckpoint, checksum
+from toolkit.runs.checkpoints import INDEX, SCALARS, Checkpoint, DamagedCheckpoint, checksum
 from toolkit.runs.patience import Result, patiently
-from toolkit.training.checkpoint.layout import INDEX, SCALARS, Chunk, Index
+from toolkit.training.checkpoint.layout import Chunk, Index
+from toolkit.training.progress import Progress
 from toolkit.upstream.dcp import load_alone
 
 _REMOTE_READERS = 8
@@ -32,15 +34,28 @@ class CheckpointReader(StorageReader):
         self._wanted: list[str] = []
         manifest = self._patiently(checkpoint.manifest)
         if manifest is None:
-            raise DamagedCheckpoint("it has no manifest, so it was never completed")
-        self.tensors = Index.model_validate_json(self._patiently(lambda: checkpoint.read(INDEX, manifest))).tensors
-        self.scalars: dict[str, Any] = json.loads(self._patiently(lambda: checkpoint.read(SCALARS, manifest)))
+            is_there = self._patiently(lambda: checkpoint.folder.entries(checkpoint.name))
+            raise DamagedCheckpoint("it has no manifest, so it is incomplete" if is_there else "it is gone")
+        index = self._patiently(lambda: checkpoint.read(INDEX, manifest))
+        scalars = self._patiently(lambda: checkpoint.read(SCALARS, manifest))
+        try:
+            self.tensors = Index.model_validate_json(index).tensors
+            self.scalars = TypeAdapter(dict[str, Any]).validate_python(json.loads(scalars))
+            self.progress = TypeAdapter(Progress).validate_python(self.scalars.get("progress"))
+        except ValueError as error:
+            raise DamagedCheckpoint(f"{INDEX} or {SCALARS} is not in the checkpoint format") from error
+        if self.progress.step != checkpoint.step:
+            raise DamagedCheckpoint(f"{SCALARS} is that of step {self.progress.step}")
+        for name, tensor in self.tensors.items():
+            is_listed = all(chunk.file in manifest.files for chunk in tensor.chunks)
+            if not (is_listed and tensor.is_covered(self.dtype(name).itemsize)):
+                raise DamagedCheckpoint(f"a part of {name} is missing")
 
     def empty(self, name: str) -> torch.Tensor:
         return torch.empty(self.tensors[name].shape, dtype=self.dtype(name))
 
     def dtype(self, name: str) -> torch.dtype:
-        dtype = getattr(torch, self.tensors[name].dtype, None)
+        dtype = vars(torch).get(self.tensors[name].dtype)
         if not isinstance(dtype, torch.dtype):
             raise DamagedCheckpoint(f"{name} has an unknown type")
         return dtype
@@ -82,7 +97,7 @@ class CheckpointReader(StorageReader):
     def _bytes_of(self, chunk: Chunk, name: str) -> bytearray:
         folder, path = self._checkpoint.folder, f"{self._checkpoint.name}/{chunk.file}"
         content = self._patiently(lambda: folder.read(path, chunk.start, chunk.start + chunk.length))
-        if content is None or checksum(content) != chunk.xxh128:
+        if content is None or len(content) != chunk.length or checksum(content) != chunk.xxh128:
             raise DamagedCheckpoint(f"{name} in {chunk.file} does not match its checksum")
         return bytearray(content)
 

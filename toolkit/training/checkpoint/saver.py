@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from toolkit.errors import ToolkitError
-from toolkit.runs.checkpoints import Checkpoint, Retention, StoredFile, checksum
-from toolkit.runs.folder import RunFolder
+from toolkit.runs.checkpoints import INDEX, SCALARS, Checkpoint, Retention, StoredFile, checksum, data_file
+from toolkit.runs.folder import Content, RunFolder
+from toolkit.runs.lease import confirm_claim
 from toolkit.runs.patience import patiently
 from toolkit.runs.record import RunRecord
 from toolkit.runs.writer import RunWriter
-from toolkit.training.checkpoint.layout import INDEX, SCALARS, Index, data_file
+from toolkit.training.checkpoint.layout import Index
 from toolkit.training.checkpoint.staging import Stage
 from toolkit.training.checkpoint.state import TrainingState
 from toolkit.training.progress import Progress
@@ -45,6 +46,7 @@ class Saver:
         self._retention = retention
         self._world = world
         self._thread_world = world.for_another_thread()
+        self._claim = world.gather(writer.lease.claim if writer else "")[0]
         self._stage = Stage(data_file(world.rank))
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
@@ -97,11 +99,11 @@ class Saver:
         self._thread.start()
 
     def _store(self, scalars: dict[str, Any], only_as_best: bool) -> None:
-        checkpoint = Checkpoint(self._folder, scalars["progress"]["step"])
-        stage = self._stage
+        checkpoint = Checkpoint(self._folder, self._record.run_id, scalars["progress"]["step"])
+        stage, staged = self._stage, memoryview(self._stage.content)
         for tensor in stage.index.tensors.values():
             for chunk in tensor.chunks:
-                chunk.xxh128 = checksum(stage.content[chunk.start : chunk.start + chunk.length])
+                chunk.xxh128 = checksum(staged[chunk.start : chunk.start + chunk.length])
         outcome: tuple[str, StoredFile, Index] | ToolkitError
         try:
             outcome = stage.file, self._write(checkpoint, stage.file, stage.content), stage.index
@@ -117,7 +119,13 @@ class Saver:
             files[INDEX] = self._write(checkpoint, INDEX, Index.merged(indices).model_dump_json().encode())
             files[SCALARS] = self._write(checkpoint, SCALARS, json.dumps(scalars, indent=2).encode())
             best_step = scalars["progress"]["best_step"]
-            self._writer.commit(checkpoint, files, self._retention, best_step=best_step, only_as_best=only_as_best)
+            self._writer.commit(checkpoint, files, best_step=best_step, only_as_best=only_as_best)
+            self._writer.rotate(self._retention)
 
-    def _write(self, checkpoint: Checkpoint, file: str, content: bytes | memoryview) -> StoredFile:
-        return patiently(lambda: checkpoint.write(file, content), self._folder.location, f"Saving {checkpoint.name}")
+    def _write(self, checkpoint: Checkpoint, file: str, content: Content) -> StoredFile:
+        def write() -> StoredFile:
+            # After an outage, another launch may have the run, and a complete checkpoint of this very step.
+            confirm_claim(self._folder, self._claim)
+            return checkpoint.write(file, content)
+
+        return patiently(write, self._folder.location, f"Saving {checkpoint.name}")

@@ -1,5 +1,7 @@
 """Copying this rank's part of the state to host memory, which is all of a save that training waits for."""
 
+import mmap
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -7,7 +9,16 @@ from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, Storag
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from toolkit.runs.folder import Content
 from toolkit.training.checkpoint.layout import Chunk, Index, StoredTensor
+
+
+def _allocate(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Most of a first save's stall is page faults, and huge pages need 512 times fewer. Not every system has them.
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 class Stage(StorageWriter):
@@ -16,24 +27,21 @@ class Stage(StorageWriter):
     def __init__(self, file: str) -> None:
         self.file = file
         self.index = Index(tensors={})
-        self._buffer = torch.empty(0, dtype=torch.uint8)
-
-    @property
-    def content(self) -> memoryview:
-        return self._buffer.numpy().data
+        self.content: Content = b""
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         tensors: list[Any] = [planner.resolve_data(item) for item in plan.items]
         size = sum(tensor.nbytes for tensor in tensors)
         # Kept between saves: touching fresh memory costs several times as much as the copy.
-        if size != len(self._buffer):
-            self._buffer = torch.empty(size, dtype=torch.uint8)
+        if size != len(self.content):
+            self.content = _allocate(size) if size else b""
         self.index, start = Index(tensors={}), 0
         for item, tensor in zip(plan.items, tensors, strict=True):
             assert item.tensor_data is not None
             box, length = item.tensor_data.chunk, tensor.nbytes
             if length:
-                self._buffer[start : start + length].copy_(tensor.detach().reshape(-1).contiguous().view(torch.uint8))
+                target = torch.frombuffer(self.content, dtype=torch.uint8, offset=start, count=length)
+                target.copy_(tensor.detach().reshape(-1).contiguous().view(torch.uint8))
             chunk = Chunk(
                 offsets=tuple(box.offsets), sizes=tuple(box.sizes), file=self.file, start=start, length=length
             )

@@ -46,7 +46,7 @@ class ZeroState:
         return state
 
     def restore(self, reader: CheckpointReader) -> None:
-        zero.create_adam_state(self._trainer.deepspeed, reader.scalars["progress"]["step"], _MOMENTS)
+        zero.create_adam_state(self._trainer.deepspeed, reader.progress.step, _MOMENTS)
         for stored, parameter, key in self._slots():
             damage, whole = None, torch.empty(zero.full_shape(parameter))
             try:

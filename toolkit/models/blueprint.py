@@ -95,9 +95,12 @@ def draw_blueprint(recipe: Recipe, config: PreTrainedConfig, tokenizer: PreTrain
             f"{text.vocab_size} is less than the tokenizer's {size} tokens.",
             "Remove it: the vocabulary follows the tokenizer.",
         )
-    # Rows are never padded with a token of their own, and a padding id would freeze that token's embedding.
-    for key, value in zip(_SPECIAL_IDS, (tokenizer.bos_token_id, tokenizer.eos_token_id, None), strict=True):
-        if key not in model.config and hasattr(text, key):
-            with suppress(StrictDataclassError):  # A few architectures insist on an id.
-                setattr(text, key, value)
+    special = {key: getattr(tokenizer, key) for key in _SPECIAL_IDS if key not in model.config and hasattr(text, key)}
+    for key, value in special.items():
+        with suppress(StrictDataclassError):  # A few architectures insist on an id that the tokenizer lacks.
+            setattr(text, key, value)
+    if "pad_token_id" in special:
+        # Rows are padded without one, and it would freeze that token's embedding. Again, a few insist.
+        with suppress(StrictDataclassError):
+            text.pad_token_id = None
     return Blueprint(recipe, config, None, size, [])

@@ -8,11 +8,12 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from toolkit.console import say
 from toolkit.errors import InputError
-from toolkit.models.blueprint import Blueprint, empty_model
+from toolkit.models.blueprint import Blueprint
 from toolkit.models.lora import add_adapter
 from toolkit.models.low_precision import convert_to_fp8, quantize_block
 from toolkit.models.seeds import seed_for
@@ -27,10 +28,9 @@ class Shard(Protocol):
 def build_model(blueprint: Blueprint, device: torch.device, *, bf16: bool, shard: Shard) -> PreTrainedModel:
     """The model with its initial weights. `shard` is handed each block as it is finished, then the whole."""
     recipe = blueprint.recipe
-    base = _map_weights(blueprint, bf16) if blueprint.weights else empty_model(blueprint.config)
-    model = base
+    torch.manual_seed(seed_for(recipe.training.seed, "construction"))
+    model = base = _map_weights(blueprint, bf16) if blueprint.weights else _without_matrices(blueprint)
     if recipe.lora:
-        torch.manual_seed(seed_for(recipe.training.seed, "lora"))
         model = add_adapter(base, recipe.lora, recipe.model, blueprint.new_tokens)
     blocks = find_blocks(base)
 
@@ -39,10 +39,12 @@ def build_model(blueprint: Blueprint, device: torch.device, *, bf16: bool, shard
             # Seeded by name, so that the weights are the same however the model is split between processes.
             torch.manual_seed(seed_for(recipe.training.seed, name))
             initialise(base, part, skip)
-            _check_initialised(part, skip, base)
             if name == "":
                 base.tie_weights()
+            _check_initialised(part, skip, base)
         _place(part, skip, device, bf16)
+        if not recipe.lora:
+            _make_constants_buffers(part, skip)
 
     fill("", base, skip=set(blocks.values()))
     fp8_count = 0
@@ -59,6 +61,17 @@ def build_model(blueprint: Blueprint, device: torch.device, *, bf16: bool, shard
     if recipe.training.fp8:
         say(f"{fp8_count} linear layers run in FP8{', emulated on this CPU' if device.type == 'cpu' else ''}.")
     return model
+
+
+def _without_matrices(blueprint: Blueprint) -> PreTrainedModel:
+    """Vectors and buffers are real, since some architectures give them their values in the constructor alone."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        is_large = parameter.ndim > 1 and not parameter.is_meta
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad) if is_large else None
+
+    with register_module_parameter_registration_hook(to_meta):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(blueprint.config), dtype=torch.float32)
 
 
 def _map_weights(blueprint: Blueprint, bf16: bool) -> PreTrainedModel:
@@ -119,6 +132,15 @@ def _check_initialised(part: nn.Module, skip: Collection[nn.Module], model: PreT
             f"transformers leaves some weights of {model.config.model_type} without an initial value.",
             "Save a freshly built model with `save_pretrained`, and give its folder as model.name.",
         )
+
+
+def _make_constants_buffers(part: nn.Module, skip: Collection[nn.Module]) -> None:
+    """Some architectures freeze a parameter, such as a router's bias. As a buffer it is saved with what is trained."""
+    for module in _modules(part, skip):
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad:
+                delattr(module, name)
+                module.register_buffer(name, parameter.data.float())
 
 
 def _place(part: nn.Module, skip: Collection[nn.Module], device: torch.device, bf16: bool) -> None:

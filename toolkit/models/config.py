@@ -15,6 +15,7 @@ from toolkit.recipe.schema import Recipe
 from toolkit.runs.pretrained import locate
 
 _PRECISION = "Remove it: weights are trained in fp32, and `training.bf16` sets the precision of the arithmetic."
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "max_position_embeddings")
 _OWNED_KEYS = {
     "dtype": _PRECISION,
     "torch_dtype": _PRECISION,
@@ -29,11 +30,13 @@ def load_config(recipe: Recipe) -> PreTrainedConfig:
     settings = {_canonical_key(key, config_class, recipe): value for key, value in model.config.items()}
     if "rope_theta" in settings and stored.get("rope_parameters"):
         stored["rope_parameters"].pop("rope_theta", None)  # It would win over the recipe's.
+    _check_positive(settings, config_class)
     try:
         config = config_class(**{**stored, **settings})
     # Config classes validate through several libraries, each with its own errors.
     except Exception as error:
         raise invalid_config(error) from error
+    _check_heads(config.get_text_config())
     _check_context(config, recipe)
     return config
 
@@ -102,6 +105,20 @@ def _canonical_key(key: str, config_class: type[PreTrainedConfig], recipe: Recip
             "Remove it (only dropout may differ), or save a copy of the base model with it and name that.",
         )
     return canonical
+
+
+def _check_positive(settings: dict[str, Any], config_class: type[PreTrainedConfig]) -> None:
+    """A negative number of layers, for one, would build a model without any."""
+    for key in (config_class.attribute_map.get(name, name) for name in _SIZES):
+        if isinstance(size := settings.get(key), int) and size < 1:
+            raise InputError(f"model.config.{key}", f"{size} is not a size.", "Give a positive number.")
+
+
+def _check_heads(config: PreTrainedConfig) -> None:
+    heads, shared_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared_heads, int) and shared_heads and heads % shared_heads:
+        cause = f"{heads} attention heads cannot share {shared_heads} key-value heads evenly."
+        raise InputError("model.config.num_key_value_heads", cause, f"Set it to a divisor of {heads}.")
 
 
 def _check_context(config: PreTrainedConfig, recipe: Recipe) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import peft
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -35,6 +36,7 @@ def add_adapter(
     except (ValueError, re.error) as error:
         cause = str(error).partition("\n")[0]
         raise InputError("lora.target_modules", f"no adapter can be added: {cause}", _choices(layers)) from error
+    _check_patterns(adapted, lora)
     # PEFT would record the download's folder, which nobody else has.
     assert base.name is not None
     saved = adapted.active_peft_config
@@ -69,6 +71,21 @@ def _check_names(model: nn.Module, lora: LoraConfig) -> None:
             if not any(module.endswith(f".{name}") for module in modules):
                 remedy = suggestion(name, layers) + _choices(layers)
                 raise InputError(f"lora.{key}", f"`{name}` matches nothing in the model.", remedy)
+
+
+def _check_patterns(adapted: nn.Module, lora: LoraConfig) -> None:
+    names = [name for name, module in adapted.named_modules() if isinstance(module, LoraLayer)]
+    if not names:
+        raise InputError("lora.target_modules", "no layer is adapted.", _choices(_layer_names(adapted)))
+    for key in ("rank_pattern", "alpha_pattern"):
+        for pattern in getattr(lora, key):
+            if not any(re.search(rf"(^|\.)({pattern.removeprefix('^')})$", name) for name in names):
+                remedy = "Name one of lora.target_modules, or remove it."
+                raise InputError(f"lora.{key}", f"`{pattern}` matches no layer with an adapter.", remedy)
+    indices = lora.layers_to_transform
+    for index in [indices] if isinstance(indices, int) else indices or ():
+        if not any(f".{index}." in name for name in names):
+            raise InputError("lora.layers_to_transform", f"there is no block {index} to adapt.", "Blocks count from 0.")
 
 
 def _token_rows(model: PreTrainedModel, lora: LoraConfig, tokens: list[int]) -> dict[str, list[int]] | None:

@@ -1,5 +1,7 @@
 """Splitting a block's layers among processes, by the plan in its architecture's config."""
 
+from collections.abc import Callable
+
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,7 +18,7 @@ from transformers import PreTrainedConfig
 from toolkit.errors import InputError
 
 _BLOCK = "layers.*."
-_STYLES = {
+_STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
     "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),

@@ -93,7 +93,7 @@ class TrainingConfig(Section):
     ddp_timeout: PositiveInt = 1800
     """Seconds that a process waits for the others, at the start or within a step."""
     dataloader_num_workers: NonNegativeInt = 0
-    """Processes that read batches ahead."""
+    """How many steps ahead batches are read, each in a thread."""
     dataloader_pin_memory: bool = True
     """Pin batches in memory for a faster copy to a GPU."""
 

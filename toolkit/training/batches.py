@@ -1,7 +1,9 @@
 """One rank's share of a global batch, as tensors."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,12 +71,26 @@ class Split:
         )
 
 
-@dataclass(frozen=True)
-class StepShares(torch.utils.data.Dataset[Share]):
-    """Item `s` is this rank's share of the batch of step `s`, counted from 0."""
+def read_shares(order: BatchOrder, split: Split, steps: range, *, ahead: int, pin: bool) -> Iterator[Share]:
+    """This rank's share of each step's batch, read up to `ahead` steps early.
 
-    order: BatchOrder
-    split: Split
+    Threads read, since a scheduler's signal to every process of a job would kill a DataLoader's workers.
+    """
 
-    def __getitem__(self, step: int) -> Share:
-        return self.split.share(self.order.rows_of_step(step))
+    def read(step: int) -> Share:
+        share = split.share(order.rows_of_step(step))
+        if pin:
+            for batch in share.micro_batches:
+                batch.update({key: tensor.pin_memory() for key, tensor in batch.items()})
+        return share
+
+    if ahead == 0:
+        yield from map(read, steps)
+        return
+    with ThreadPoolExecutor(ahead, "batches") as pool:
+        waiting: deque[Future[Share]] = deque()
+        for step in steps:
+            waiting.append(pool.submit(read, step))
+            if len(waiting) > ahead:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)

@@ -5,6 +5,7 @@ from torch import nn
 
 from toolkit.errors import InputError
 from toolkit.models.blueprint import Blueprint
+from toolkit.runs.patience import describe
 from toolkit.training.loss import NextTokenLoss
 
 # A difference counts when it is this share of the one that real dependence makes; rounding stays far below it.
@@ -27,7 +28,14 @@ def check_attention(model: nn.Module, loss: NextTokenLoss, blueprint: Blueprint,
         batch["labelled"] = torch.arange(batch["input_ids"].numel())
         if positions:
             batch["position_ids"] = torch.stack(positions)
-        logits = loss.logits(model, {key: tensor.to(device) for key, tensor in batch.items()})
+        try:
+            logits = loss.logits(model, {key: tensor.to(device) for key, tensor in batch.items()})
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                "model.config",
+                f"this model fails on its first tokens: {describe(error)}",
+                "Set what its architecture needs; some, such as roberta, need a pad_token_id.",
+            ) from error
         return logits.view(len(rows), 2, -1)
 
     model.eval()

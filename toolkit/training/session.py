@@ -15,7 +15,7 @@ from toolkit.runs.folder import RunFolder
 from toolkit.runs.record import RunRecord
 from toolkit.runs.writer import RunWriter
 from toolkit.training.arguments import choose_micro_batch, training_arguments
-from toolkit.training.batches import Split, StepShares
+from toolkit.training.batches import Split
 from toolkit.training.callbacks.best import BestStep
 from toolkit.training.callbacks.cadence import Cadence
 from toolkit.training.callbacks.checkpointing import Checkpointing
@@ -104,7 +104,8 @@ def _make_trainer(
     return RecipeTrainer(
         model,
         training_arguments(strategy, micro_batch, split.passes, course.timetable.max_steps, scratch),
-        shares=StepShares(course.order, split),
+        order=course.order,
+        split=split,
         validation=course.validation,
         loss=NextTokenLoss(model.get_output_embeddings(), strategy.bf16),
         meter=Meter(progress, world),

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 from transformers import DefaultFlowCallback, PrinterCallback, TrainerControl, TrainingArguments
 
+from toolkit.data.order import BatchOrder
 from toolkit.data.rows import Row
-from toolkit.training.batches import Batch, Share, Split, StepShares
+from toolkit.training.batches import Batch, Share, Split, read_shares
 from toolkit.training.loss import NextTokenLoss
 from toolkit.training.progress import Meter, check_finite
 from toolkit.training.world import World
@@ -25,7 +25,8 @@ class RecipeTrainer(SteppingTrainer):
         model: nn.Module,
         args: TrainingArguments,
         *,
-        shares: StepShares,
+        order: BatchOrder,
+        split: Split,
         validation: Sequence[Row] | None,
         loss: NextTokenLoss,
         meter: Meter,
@@ -34,27 +35,20 @@ class RecipeTrainer(SteppingTrainer):
         super().__init__(model, args)
         self.remove_callback(DefaultFlowCallback)
         self.remove_callback(PrinterCallback)
-        self._shares = shares
+        self._order = order
+        self._split = split
         self._validation = validation
         self.loss = loss
         self._meter = meter
         self._world = world
 
-    def get_train_dataloader(self) -> DataLoader[Share]:
-        def remaining_steps() -> Iterator[int]:
-            # A generator, so that it starts from wherever a callback has restored the run to.
-            self._meter.restart_clock()
-            if not self.control.should_training_stop:
-                yield from range(self.state.global_step, self.args.max_steps)
-
-        # The shares are this rank's already, so Accelerate must not shard this loader again.
-        return DataLoader(
-            self._shares,
-            batch_size=None,
-            sampler=remaining_steps(),
-            num_workers=self.args.dataloader_num_workers,
-            pin_memory=self.args.dataloader_pin_memory,
-        )
+    def get_train_dataloader(self) -> Iterator[Share]:
+        """A generator, so that it starts from wherever a callback has restored the run to."""
+        args = self.args
+        self._meter.restart_clock()
+        if not self.control.should_training_stop:
+            steps, ahead = range(self.state.global_step, args.max_steps), args.dataloader_num_workers
+            yield from read_shares(self._order, self._split, steps, ahead=ahead, pin=args.dataloader_pin_memory)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> tuple[int, ...]:
         steps, rows_per_step = args.max_steps, self.get_total_train_batch_size(args)
@@ -93,7 +87,7 @@ class RecipeTrainer(SteppingTrainer):
         self.model_wrapped.eval()
         world = self._world
         rows_per_pass = self.args.per_device_eval_batch_size * world.data_size
-        split = Split(world.data_rank, world.data_size, passes=1, length=self._shares.split.length)
+        split = Split(world.data_rank, world.data_size, passes=1, length=self._split.length)
         summed, labels = torch.zeros((), dtype=torch.float64, device=world.device), 0
         with self._meter.paused():
             for start in range(0, len(self._validation), rows_per_pass):

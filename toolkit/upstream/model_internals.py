@@ -13,7 +13,9 @@ def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
     classes = getattr(model, "_no_split_modules", None) or ()
     blocks: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if type(module).__name__ in classes and not name.startswith(tuple(f"{outer}." for outer in blocks)):
+        # Some models also list their embeddings or head, which may share weights with the rest.
+        is_repeated = name.rpartition(".")[2].isdigit() and type(module).__name__ in classes
+        if is_repeated and not name.startswith(tuple(f"{outer}." for outer in blocks)):
             blocks[name] = module
     return blocks
 
@@ -30,12 +32,14 @@ def _children_first(
 
 @torch.no_grad()
 def initialise(model: PreTrainedModel, part: nn.Module, skip: Collection[nn.Module] = ()) -> None:
-    """Give one part of a meta model its initial values on the CPU; `initialize_weights` can only do it all."""
+    """Give one part of a model memory and initial values; `initialize_weights` can only do the whole."""
     modules = list(_children_first(part, model, skip))
     for module, _ in modules:
-        module.to_empty(device="cpu", recurse=False)
-        for parameter in module.parameters(recurse=False):
-            parameter.fill_(torch.nan)  # Shows whatever the architecture leaves without a value.
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.is_meta:
+                # NaN shows whatever the architecture leaves without a value.
+                values = torch.full(parameter.shape, torch.nan, dtype=parameter.dtype)
+                setattr(module, name, nn.Parameter(values, parameter.requires_grad))
     for module, owner in modules:
         owner._init_weights(module)
 

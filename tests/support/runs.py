@@ -56,6 +56,7 @@ def save_base_model(folder, architecture="llama", dtype=torch.float32, **config)
     tokenizer = small_tokenizer()
     sizes = {"gpt2": {**GPT2, "n_positions": 128}, "llama": LLAMA}.get(architecture, LLAMA)
     settings = {**sizes, "vocab_size": len(tokenizer), "initializer_range": 0.1, "pad_token_id": None, **config}
+    settings |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings), dtype=dtype)
     model.save_pretrained(folder)

@@ -1,0 +1,60 @@
+"""The Hub's refusals come from a stand-in on loopback, through the real client."""
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.services import FolderHandler, WebServer, free_port
+from toolkit.errors import InputError
+from toolkit.runs.pretrained import locate
+
+REFUSALS = {"gated": (403, "GatedRepo"), "absent": (401, "RepoNotFound"), "young": (404, "RevisionNotFound")}
+
+
+class RefusingHub(FolderHandler):
+    def do_GET(self):
+        status, code = next(refusal for name, refusal in REFUSALS.items() if f"lab/{name}" in self.path)
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = WebServer(tmp_path, RefusingHub)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    yield server
+    server.stop()
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("lab/gated", None, "is gated.*\n.*hf auth login"),
+        ("lab/absent", None, "no such model"),
+        ("lab/young", "v9", "has no revision v9"),
+        ("./no/such/folder", None, "does not exist"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_explained(hub, name, revision, message):
+    with pytest.raises(InputError, match=message):
+        locate(name, "model.name", revision)
+
+
+def test_an_unreachable_hub_is_told_from_a_missing_model(monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(InputError, match="the Hub cannot be reached"):
+        locate("lab/unseen", "model.name")
+
+
+def test_a_folder_is_checked_for_what_is_asked_of_it(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    assert locate(str(tmp_path), "model.name") == tmp_path
+    with pytest.raises(InputError, match="no weights"):
+        locate(str(tmp_path), "model.name", weights=True)
+    with pytest.raises(InputError, match="no revisions"):
+        locate(str(tmp_path), "model.name", "main")
+    with pytest.raises(InputError, match="is a file"):
+        locate(str(tmp_path / "config.json"), "model.name")

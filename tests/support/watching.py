@@ -1,0 +1,49 @@
+"""Callbacks that let a test look at the model inside the trainer."""
+
+import contextlib
+import importlib.metadata
+
+import torch
+from transformers import TrainerCallback
+
+from toolkit.training.callbacks import inspection
+from toolkit.training.strategies.sharded import Sharded
+
+
+class FirstWeights(TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **_):
+        self.weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+class LastLogits(TrainerCallback):
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    @torch.no_grad()
+    def on_train_end(self, args, state, control, model, **_):
+        self.logits = model.eval()(self.tokens.to(args.device), use_cache=False).logits.cpu()
+
+
+# These run first in a process of tests/support/rehearsal.py, which can only be handed what it can import.
+
+
+def require_deterministic_kernels(rank):
+    class Check(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            assert torch.are_deterministic_algorithms_enabled()
+
+    return [Check()]
+
+
+def lose_sharding(rank):
+    """As Accelerate does on a CPU: FSDP is asked for, and DDP is what runs."""
+    Sharded.shard = lambda *_, **__: None
+
+
+def lose_autocast(rank):
+    torch.autocast = lambda *_, **__: contextlib.nullcontext()
+
+
+def claim_another_torch(rank):
+    if rank == 1:
+        inspection.version = lambda name: "0.0" if name == "torch" else importlib.metadata.version(name)

@@ -1,0 +1,47 @@
+import pytest
+
+from tests.support.runs import logged, pretrain_recipe, train_here
+from toolkit.errors import InputError
+
+TINY = "num_hidden_layers: 2, hidden_size: 32, num_attention_heads: 2"
+ISOLATED = "data.isolate_documents=true"
+
+
+def architecture(name, config):
+    return ["model.config=null", f"model.architecture={name}", f"model.config={{{config}}}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("mamba", "num_hidden_layers: 2, hidden_size: 32"),
+        ("bloom", "n_layer: 2, hidden_size: 32, n_head: 2"),
+    ],
+)
+def test_an_architecture_that_mixes_packed_examples_is_refused_and_trains_unpacked(tmp_path, name, config):
+    recipe = pretrain_recipe(tmp_path)
+    with pytest.raises(InputError, match=r"data\.packing: .* cannot keep the examples"):
+        train_here(recipe, *architecture(name, config), ISOLATED)
+    assert not (tmp_path / "run").exists()
+    assert len(logged(train_here(recipe, *architecture(name, config), ISOLATED, "data.packing=false"))) == 8
+
+
+def test_an_encoder_is_refused_unless_it_is_made_causal(tmp_path):
+    recipe, config = pretrain_recipe(tmp_path), f"{TINY}, intermediate_size: 64"
+    with pytest.raises(InputError, match="sees the tokens that it is asked to predict"):
+        train_here(recipe, *architecture("bert", config))
+    assert len(logged(train_here(recipe, *architecture("bert", f"{config}, is_decoder: true")))) == 8
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_rounding_in_bf16_is_not_taken_for_a_leak(tmp_path, name):
+    recipe = pretrain_recipe(tmp_path, name)
+    half = logged(train_here(recipe, ISOLATED, "training.bf16=true"))
+    full = logged(train_here(recipe, ISOLATED, output_dir=tmp_path / "fp32"))
+    assert half != full
+    assert half == pytest.approx(full, abs=0.02)
+
+
+def test_a_model_that_fails_on_its_first_tokens_is_explained(tmp_path):
+    with pytest.raises(InputError, match=r"fails on its first tokens(.|\n)*pad_token_id"):
+        train_here(pretrain_recipe(tmp_path), *architecture("roberta", f"{TINY}, is_decoder: true"))

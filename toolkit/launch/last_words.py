@@ -1,7 +1,6 @@
 """How a worker of an outside launcher fails: of the workers on a node, only the first to fail says why."""
 
 import fcntl
-import json
 import os
 import tempfile
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from toolkit.console import console, say
 from toolkit.launch.failure import Failure
 from toolkit.launch.processes import exit_now, flush_output
+from toolkit.upstream.torchrun import attempt_folder, tell_torchrun
 
 _ECHO_SECONDS = 5.0
 
@@ -32,7 +32,7 @@ def failing_once(rank: int) -> Iterator[None]:
                     say(failure.traceback.rstrip())
                 console.print(f"error: {failure.as_error()}", style="red")
             flush_output()
-        _tell_torchrun(first_cause or str(failure.as_error()))
+        tell_torchrun(first_cause or str(failure.as_error()))
         exit_now(failure.as_error().exit_status)
 
 
@@ -56,23 +56,9 @@ def _taking_turn(cause: str) -> Iterator[str | None]:
 
 def _note_path() -> Path | None:
     """A file that the workers of this attempt on this node share, and no others."""
-    if error_file := _error_file():
-        return error_file.parent.parent / "toolkit-failure"
+    if folder := attempt_folder():
+        return folder / "toolkit-failure"
     if "SLURM_STEP_ID" in os.environ:
         step = "-".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
         return Path(tempfile.gettempdir()) / f"toolkit-failure-{step}-{os.getppid()}"
     return None
-
-
-def _error_file() -> Path | None:
-    """torchrun names one for each worker: `attempt_N/RANK/error.json`."""
-    path = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    return path if path.parent.parent.name.startswith("attempt_") else None
-
-
-def _tell_torchrun(cause: str) -> None:
-    """Its own report, which comes last, then ends with the cause."""
-    if path := _error_file():
-        details = {"py_callstack": cause, "timestamp": str(int(time.time()))}
-        with suppress(OSError):
-            path.write_text(json.dumps({"message": {"message": cause, "extraInfo": details}}))

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 EXTRAS := s3,gcs,quant,deepspeed,fp8,dev
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-full lint format reference pins services
+.PHONY: install demo test test-full bench lint format reference pins services
 
 install: $(VENV)/installed
 
@@ -16,6 +16,12 @@ test: install services
 
 test-full: install services
 	$(PYTEST)
+
+# Run these while nothing else does. docs/performance.md explains them.
+bench: install
+	$(BIN)/python benchmarks/prepare.py
+	$(BIN)/python benchmarks/checkpoint.py
+	$(BIN)/python benchmarks/memory.py
 
 lint: install
 	$(BIN)/ruff check .

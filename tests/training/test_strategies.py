@@ -153,3 +153,9 @@ def test_deterministic_mode_repeats_bit_for_bit(tmp_path):
     torch.testing.assert_close(
         exported_weights(tmp_path / "first"), exported_weights(tmp_path / "second"), atol=0, rtol=0
     )
+
+
+@full
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_compiled_blocks_learn_the_same_on_two_processes(tmp_path, strategy):
+    compare(tmp_path, "llama", 2, [f"parallel.strategy={strategy}", "training.torch_compile=true"])

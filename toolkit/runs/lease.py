@@ -101,7 +101,9 @@ def wait_until_free(folder: RunFolder) -> None:
                     f"{folder.location} is already running as process {holder.pid} on {holder.host}.",
                     f"Pause it with `toolkit stop {folder.location}`, or choose another output_dir.",
                 )
-            folder.remove(claim)
+            # One that has just been renewed may seem gone for a moment, and must not be removed then.
+            if folder.read(claim) is not None and _read(folder, claim) == holder:
+                folder.remove(claim)
 
 
 def _is_renewed(folder: RunFolder, claim: str, holder: Holder) -> bool:
@@ -115,8 +117,12 @@ def _is_renewed(folder: RunFolder, claim: str, holder: Holder) -> bool:
 
 def confirm_claim(folder: RunFolder, claim: str) -> None:
     """Stop if the run is no longer this launch's, as may happen after an outage longer than the lease."""
-    if claim not in _claims(folder):
-        raise _lost(folder)
+    # A network filesystem may miss a file that another host is replacing, so one miss proves nothing.
+    for pause in (0, 0.1, 0.4):
+        time.sleep(pause)
+        if folder.read(claim) is not None:
+            return
+    raise _lost(folder)
 
 
 def _lost(folder: RunFolder) -> RunError:
@@ -174,10 +180,10 @@ class Lease:
         return time.monotonic() - self._renewed_at < WATCH_SECONDS * 0.8
 
     def confirm(self) -> None:
-        claims = _claims(self._folder)
+        confirm_claim(self._folder, self.claim)
         # A renewal that hung may have put our claim back after a successor had removed it.
-        rivals = [] if self.is_fresh else _holders(self._folder, [name for name in claims if name != self.claim])
-        if self.claim not in claims or any(rival.seems_alive() for rival in rivals):
+        others = [] if self.is_fresh else [name for name in _claims(self._folder) if name != self.claim]
+        if any(rival.seems_alive() for rival in _holders(self._folder, others)):
             with suppress(Exception):
                 self._folder.remove(self.claim)
             raise _lost(self._folder)

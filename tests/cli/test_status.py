@@ -1,0 +1,74 @@
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.support.rehearsal import train_on
+from tests.support.resuming import AfterStep, status_of, wait_for
+from tests.support.runs import logged, pretrain_recipe, train_here
+from toolkit.cli import main
+from toolkit.runs.folder import RunFolder
+from toolkit.runs.writer import RunWriter
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["toolkit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        assert ended.value.code == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_a_run_is_followed_from_start_to_finish(tmp_path, command):
+    def look():
+        seen.append(json.loads(command("status", run, "--json").out))
+
+    recipe, run, seen = pretrain_recipe(tmp_path), tmp_path / "run", []
+    train_here(recipe, "training.eval_steps=2", stop_at_step=3, callbacks=[AfterStep({2: look})])
+    look()
+    assert "is already paused" in command("stop", run).err
+    train_here(recipe, "training.eval_steps=2")
+    look()
+    assert [each["state"] for each in seen] == ["running", "paused", "finished"]
+    assert [each["checkpoints"] for each in seen] == [[], [2, 3], [3, 8]]
+    assert [each["loss"] for each in seen] == [logged(run)[step] for step in (1, 3, 8)]
+    assert [each["eval_loss"] for each in seen[1:]] == [logged(run, "eval_loss")[step] for step in (2, 8)]
+    # Embeddings of 64 positions and the vocabulary, two blocks of 12 d^2 + 13 d, and the last norm.
+    vocabulary = json.loads((run / "model" / "config.json").read_text())["vocab_size"]
+    size = (64 + vocabulary) * 32 + 2 * (12 * 32**2 + 13 * 32) + 64
+    facts = {"step": 8, "best_step": 8, "world_size": 1, "strategy": "single", "reason": None}
+    assert seen[-1].items() >= (facts | {"parameters": size, "parameters_on_rank0": size}).items()
+    assert command("status", run).out.split()[:6] == ["state", "finished", "step", "8", "of", "8"]
+
+
+def die_in_step_5(rank):
+    return [AfterStep({5: lambda: os.kill(os.getpid(), signal.SIGKILL)})]
+
+
+def test_a_killed_run_is_interrupted(tmp_path, command):
+    train_on(1, pretrain_recipe(tmp_path), tmp_path / "run", before=die_in_step_5, status=-signal.SIGKILL)
+    assert "interrupted: its process ended without warning" in command("status", tmp_path / "run").out
+    assert status_of(tmp_path / "run").step == 4
+
+
+@pytest.mark.parametrize("was_paused", [False, True])
+def test_a_launch_that_is_still_loading_is_running_and_can_be_stopped(tmp_path, command, was_paused):
+    if was_paused:
+        train_here(pretrain_recipe(tmp_path), stop_at_step=1)
+    with RunWriter(RunFolder(str(tmp_path / "run"))) as writer:
+        assert command("status", tmp_path / "run").out.split()[:2] == ["state", "running"]
+        command("stop", tmp_path / "run")
+        wait_for(lambda: writer.stop_requested)
+
+
+@pytest.mark.parametrize("name", ["status", "stop"])
+def test_a_folder_that_is_not_a_run_exits_2(tmp_path, command, name):
+    assert "is not a run" in command(name, tmp_path, status=2).err
+    assert not list(tmp_path.iterdir())

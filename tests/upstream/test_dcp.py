@@ -1,0 +1,31 @@
+"""When the first test fails, DCP has changed its ways and toolkit/upstream/dcp.py can go."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from toolkit.upstream.dcp import load_alone, save_together
+
+
+class FailingReader(dcp.FileSystemReader):
+    def read_data(self, plan, planner):
+        raise OSError("no such block")
+
+
+def test_dcp_warns_a_single_process_and_raises_what_is_not_an_exception(tmp_path):
+    with pytest.warns(UserWarning, match="torch.distributed is"):
+        dcp.save({"x": torch.ones(2)}, checkpoint_id=tmp_path)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(dcp.CheckpointException) as caught:
+        dcp.load({"x": torch.zeros(2)}, storage_reader=FailingReader(tmp_path))
+    assert not isinstance(caught.value, Exception)
+
+
+@pytest.mark.filterwarnings("error:torch.distributed is")
+def test_ours_is_quiet_and_raises_the_cause(tmp_path):
+    save_together({"x": torch.ones(2)}, dcp.FileSystemWriter(tmp_path), None)
+    load_alone(targets := {"x": torch.zeros(2)}, dcp.FileSystemReader(tmp_path))
+    assert targets["x"].tolist() == [1, 1]
+    with pytest.raises(OSError, match="no such block"):
+        load_alone(targets, FailingReader(tmp_path))

@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
@@ -100,6 +101,14 @@ def measure(folder: Path, strategy: str, start: str, processes: int) -> list[int
     return [max(phase) for phase in zip(*ranks, strict=True)]
 
 
+@cache  # One process is the same under every strategy.
+def report(folder: Path, strategy: str, start: str, processes: int, size: int) -> list[int]:
+    peaks = measure(folder, strategy, start, processes)
+    figures = "".join(f"{peak / size:10.2f}" for peak in peaks)
+    print(f"{strategy if processes > 1 else 'single':10}{start:10}{processes:10}{figures}", flush=True)
+    return peaks
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=20)
@@ -117,11 +126,7 @@ def main() -> int:
         print(f"Peak of the fullest rank, in multiples of the model's {size / 1e9:.2f} GB")
         print(f"{'strategy':10}{'from':10}{'processes':>10}" + "".join(f"{phase:>10}" for phase in PHASES))
         for strategy, start in CASES:
-            rows = []
-            for processes in options.processes:
-                rows.append(measure(Path(scratch), strategy, start, processes))
-                figures = "".join(f"{peak / size:10.2f}" for peak in rows[-1])
-                print(f"{strategy if processes > 1 else 'single':10}{start:10}{processes:10}{figures}", flush=True)
+            rows = [report(Path(scratch), strategy if n > 1 else "ddp", start, n, size) for n in options.processes]
             is_falling &= all(more < fewer for phase in zip(*rows, strict=True) for fewer, more in pairwise(phase))
     return 0 if is_falling else 1
 

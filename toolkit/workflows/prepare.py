@@ -7,8 +7,7 @@ from transformers import PreTrainedTokenizerBase
 from toolkit.console import say
 from toolkit.data.order import BatchOrder
 from toolkit.data.prepare import PreparedData, prepare_data, prepare_shard
-from toolkit.data.sources.stores.local import LocalStore
-from toolkit.data.store.entry import digest
+from toolkit.data.sources import fingerprint_files
 from toolkit.data.tokenizer import load_tokenizer
 from toolkit.inference.sampling import encode_prompt
 from toolkit.models.blueprint import Blueprint, check_model, draw_blueprint
@@ -74,5 +73,4 @@ def _check_prompts(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, context: 
 def _fingerprint_weights(blueprint: Blueprint) -> str | None:
     if blueprint.weights is None:
         return None
-    files = [blueprint.weights / "config.json", *weight_files(blueprint.weights)]
-    return digest([LocalStore("model.name").describe(str(file)).version for file in files])
+    return fingerprint_files([blueprint.weights / "config.json", *weight_files(blueprint.weights)], "model.name")

@@ -136,9 +136,9 @@ def test_a_quick_rewrite_with_the_same_size_and_time_is_noticed(tmp_path, size):
 
 
 def test_a_settled_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
-    hashed, content_hash = [], local.content_hash
+    hashed, hash_content = [], local.hash_content
     monkeypatch.setattr(local, "SETTLED_AFTER_SECONDS", -1)
-    monkeypatch.setattr(local, "content_hash", lambda stream: hashed.append(stream) or content_hash(stream))
+    monkeypatch.setattr(local, "hash_content", lambda stream: hashed.append(stream) or hash_content(stream))
     written(tmp_path / "a.txt", "a" * local.REMEMBER_FROM_BYTES)
     first = resolved("a.txt").fingerprint
     assert (resolved("a.txt").fingerprint, len(hashed)) == (first, 1)

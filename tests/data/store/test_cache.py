@@ -65,8 +65,10 @@ def test_every_damaged_file_is_noticed_and_made_again(tmp_path, capsys, all_file
 
 def test_a_warm_start_reads_no_large_file(corpus, monkeypatch, all_files_count_as_large):
     prepared(corpus)
-    hashed, hash_file = [], entry.hash_file
-    monkeypatch.setattr(entry, "hash_file", lambda path: hashed.append(path.stat().st_size) or hash_file(path))
+    hashed, hash_content = [], entry.hash_content
+    monkeypatch.setattr(
+        entry, "hash_content", lambda file: hashed.append(os.fstat(file.fileno()).st_size) or hash_content(file)
+    )
     prepared(corpus)
     assert sum(hashed) == 0
 

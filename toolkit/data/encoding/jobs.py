@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from toolkit.data.hashing import digest
 from toolkit.data.sources import Part, resolve
-from toolkit.data.store.entry import digest
 from toolkit.data.tokenizer import fingerprint
 from toolkit.errors import InputError, Problem
 from toolkit.recipe.schema import Recipe

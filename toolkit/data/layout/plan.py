@@ -5,6 +5,7 @@ from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
+from toolkit.data.hashing import digest, hash_content
 from toolkit.data.layout.examples import StoredSource
 from toolkit.data.layout.reading import StoredRows
 from toolkit.data.layout.selection import Selection
@@ -12,7 +13,7 @@ from toolkit.data.layout.tables import table_names, write_tables
 from toolkit.data.mixture import Mixture
 from toolkit.data.order import ORDER_VERSION
 from toolkit.data.rows import Row
-from toolkit.data.store.entry import Entry, digest, empty_folder, hash_file, seal
+from toolkit.data.store.entry import Entry, empty_folder, seal
 from toolkit.data.store.stream import Stream
 from toolkit.data.summary import Counts, Lengths, SourceSummary, Summary
 from toolkit.errors import InputError
@@ -63,7 +64,8 @@ class Plan:
             for place, tally in selection.tallies.items()
         }
         facts = {"tables": {name: asdict(each) for name, each in counts.items()}, "sources": sources}
-        checksums = {file: hash_file(folder / file).hexdigest() for name in counts for file in table_names(name)}
+        files = [file for name in counts for file in table_names(name)]
+        checksums = {file: hash_content((folder / file).open("rb")).hexdigest() for file in files}
         return seal(folder, checksums, {**facts, "overlap": overlap})
 
     def rows(self, entry: Entry) -> tuple[Sequence[Row], Sequence[Row] | None]:

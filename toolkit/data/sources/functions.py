@@ -12,8 +12,9 @@ from itertools import count
 from pathlib import Path
 from types import ModuleType
 
+from toolkit.data.hashing import digest
 from toolkit.data.records import Item
-from toolkit.data.sources.parts import Part, Reading, digest
+from toolkit.data.sources.parts import Part, Reading
 from toolkit.data.sources.values import make_record
 from toolkit.errors import InputError
 from toolkit.storage import is_url, without_secrets
@@ -34,7 +35,7 @@ def resolve_function(path: str, place: str) -> Part:
     # Any mention will do, since an import or an assignment can define the name as well as `def`.
     if not re.search(rf"\b{name}\b|import \*".encode(), code[file]):
         raise _no_function(place, module, name)
-    return Part(path, None, digest(name, [text.hex() for text in code.values()]), Reading("function"))
+    return Part(path, None, digest([name, [text.hex() for text in code.values()]]), Reading("function"))
 
 
 def _no_function(place: str, module: str, name: str) -> InputError:

@@ -1,20 +1,14 @@
 """What resolving a source finds. All of it is picklable, so that other processes can do the reading."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-import xxhash
-
+from toolkit.data.hashing import digest
 from toolkit.recipe.source import FileFormat, Source
 from toolkit.storage import without_secrets
 
 # Raise this when a reader starts to give other records for the same bytes, so that no old tokens are reused.
 READER_VERSION = 1
-
-
-def digest(*values: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,7 @@ class Part:
     @property
     def fingerprint(self) -> str:
         """Covers the content and how it is read, and not where it lies."""
-        return digest(READER_VERSION, self.version, asdict(self.reading))
+        return digest([READER_VERSION, self.version, asdict(self.reading)])
 
 
 @dataclass(frozen=True)
@@ -68,4 +62,4 @@ class ResolvedSource:
     @property
     def fingerprint(self) -> str:
         """Covers the parts, their order and `columns`. A weight changes no example, so it is left out."""
-        return digest([part.fingerprint for part in self.parts], self.source.columns)
+        return digest([[part.fingerprint for part in self.parts], self.source.columns])

@@ -4,12 +4,13 @@ import time
 from dataclasses import replace
 
 from toolkit.console import say
+from toolkit.data.hashing import digest
 from toolkit.data.sources import repositories
 from toolkit.data.sources.formats import choose_readings, is_http, refuse_options
 from toolkit.data.sources.functions import names_function, resolve_function
 from toolkit.data.sources.listing import list_files, usual_splits
 from toolkit.data.sources.notes import recall, remember
-from toolkit.data.sources.parts import File, Part, ResolvedSource, digest
+from toolkit.data.sources.parts import File, Part, ResolvedSource
 from toolkit.data.sources.patterns import expand_braces
 from toolkit.data.sources.stores.base import UnreachableError
 from toolkit.errors import InputError
@@ -47,7 +48,7 @@ def _files(source: Source, place: str) -> list[File]:
 
 def _remote_files(source: Source, place: str) -> list[File]:
     """The files as the server lists them, or as it last did if it cannot be reached."""
-    key = digest(source.path, source.name, source.split or usual_splits(place), source.revision, source.format)
+    key = digest([source.path, source.name, source.split or usual_splits(place), source.revision, source.format])
     remembered = _recall_listing(key, source, place)
     server = source.path.split("/")[2] if is_url(source.path) else repositories.HUB_FILES
     if remembered and server in _silent_since and time.monotonic() < _silent_since[server] + _ASK_AGAIN_AFTER_SECONDS:

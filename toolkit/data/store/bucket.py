@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from toolkit.console import say, warn
-from toolkit.data.store.entry import MANIFEST, DamagedEntry, Entry, digest, empty_folder, read_json, seal
+from toolkit.data.hashing import digest
+from toolkit.data.store.entry import MANIFEST, DamagedEntry, Entry, empty_folder, read_json, seal
 from toolkit.errors import InputError
 from toolkit.storage import open_filesystem, without_secrets
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
+from toolkit.data.hashing import digest, hash_content
 
 MANIFEST = "manifest.json"
 _STAMPS = "verified.json"
@@ -29,19 +29,6 @@ class Entry:
     folder: Path
     checksums: Mapping[str, str]
     facts: Mapping[str, Any]
-
-
-def digest(value: Any) -> str:
-    """A name for any JSON value."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def hash_file(path: Path) -> xxhash.xxh3_128:
-    state = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return state
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -97,7 +84,7 @@ def _verify(folder: Path, checksums: Mapping[str, str]) -> None:
             status = path.stat()
             # Unlike the modification time, the change time cannot be set back.
             stamp = [checksum, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-            if known.get(name) != stamp and hash_file(path).hexdigest() != checksum:
+            if known.get(name) != stamp and hash_content(path.open("rb")).hexdigest() != checksum:
                 raise DamagedEntry(path)
         except FileNotFoundError:
             raise DamagedEntry(path) from None

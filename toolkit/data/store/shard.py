@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from toolkit.data.store.entry import Entry, empty_folder, hash_file, read_json, seal, write_json
+from toolkit.data.hashing import hash_content
+from toolkit.data.store.entry import Entry, empty_folder, read_json, seal, write_json
 from toolkit.errors import Problem
 
 TOKENS, TRAINED, INDEX, PLACES = "tokens.bin", "trained.bin", "index.bin", "places.txt"
@@ -176,7 +177,7 @@ class ShardWriter:
         for name, size in journal["sizes"].items():
             with (self._folder / name).open("ab") as file:
                 file.truncate(size)
-        self._checksums = {name: hash_file(self._folder / name) for name in journal["sizes"]}
+        self._checksums = {name: hash_content((self._folder / name).open("rb")) for name in journal["sizes"]}
         if self._hex_checksums() != journal["files"]:
             return False
         self.batches, self.input_digest = journal["batches"], journal["input"]

@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING
 
-from toolkit.data.sources.parts import digest
+from toolkit.data.hashing import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def fingerprint(tokenizer: "PreTrainedTokenizerBase") -> str:
     """A hash of everything that decides ids. It is the same in any process and folder, and after a save and load."""
     backend = json.loads(tokenizer.backend_tokenizer.to_str())
-    return digest(
+    deciding = [
         [backend[stage] for stage in ("added_tokens", "normalizer", "pre_tokenizer", "model")],
         # Loading may rebuild the post-processor in another form, so its effect stands for it.
         tokenizer.encode(tokenizer.eos_token or ""),
@@ -20,4 +20,5 @@ def fingerprint(tokenizer: "PreTrainedTokenizerBase") -> str:
         tokenizer.chat_template or None,
         tokenizer.split_special_tokens,
         tokenizer.sanitize_control_tokens,
-    )
+    ]
+    return digest(deciding)

@@ -13,8 +13,8 @@ from toolkit.console import say, warn
 from toolkit.data.chat.alphabet import Alphabet
 from toolkit.data.chat.builtin import DEFAULT_TEMPLATE
 from toolkit.data.chat.frame import token_pattern
+from toolkit.data.hashing import digest
 from toolkit.data.sources import ResolvedSource, resolve
-from toolkit.data.sources.parts import digest
 from toolkit.data.tokenizer.corpus import stream_text
 from toolkit.data.tokenizer.templates import set_template
 from toolkit.errors import InputError
@@ -51,11 +51,8 @@ def learn_tokenizer(recipe: Recipe, template: str | None) -> "PreTrainedTokenize
             return _learn_bpe(texts, vocab_size, recipe.tokenizer.add_tokens)
         return _learn_characters(texts)
 
-    key = digest(
-        _LEARNER_VERSION,
-        [kind, vocab_size, recipe.tokenizer.add_tokens, renderer.chat_template, recipe.task, recipe.data.on_bad_row],
-        [source.fingerprint for source in sources],
-    )
+    how = [kind, vocab_size, recipe.tokenizer.add_tokens, renderer.chat_template, recipe.task, recipe.data.on_bad_row]
+    key = digest([_LEARNER_VERSION, how, [source.fingerprint for source in sources]])
     tokenizer = _wrap(_cached(local_cache() / "tokenizers" / f"{key}.json", learn))
     if kind == "bpe" and len(tokenizer) != vocab_size:
         warn(f"tokenizer.vocab_size: The data yields only {len(tokenizer):,} tokens, not {vocab_size:,}.")

@@ -4,7 +4,8 @@ import contextlib
 import io
 from typing import Any
 
-from toolkit.data.sources.parts import File, digest
+from toolkit.data.hashing import digest
+from toolkit.data.sources.parts import File
 from toolkit.data.sources.stores.base import ANSWER_WITHIN_SECONDS, CHUNK, Kind, RemoteFile, explained
 from toolkit.storage import open_filesystem
 
@@ -42,7 +43,7 @@ class BucketStore:
         with explained(location, self._place):
             info = self._info(location)
             version = next(info[key] for key in _VERSION_KEYS if info.get(key))
-        return File(location, info["size"], digest(version.strip('"'), info["size"]))
+        return File(location, info["size"], digest([version.strip('"'), info["size"]]))
 
     def open(self, location: str) -> io.BufferedReader:
         with explained(location, self._place):

@@ -1,19 +1,17 @@
 """Local files, identified by their content so that moved data keeps its prepared tokens."""
 
 import glob
-import hashlib
 import io
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import xxhash
-
+from toolkit.data.hashing import digest, hash_content
 from toolkit.data.sources.notes import recall, remember
-from toolkit.data.sources.parts import File, digest
+from toolkit.data.sources.parts import File
 from toolkit.data.sources.stores.base import Kind
 from toolkit.errors import InputError
 
@@ -66,17 +64,17 @@ class LocalStore:
             raise InputError(self._place, cause, "Check that it is there and that you may read it.") from None
 
 
-def content_hash(stream: io.BufferedReader) -> str:
-    with stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+def fingerprint_files(paths: Iterable[Path], place: str) -> str:
+    """Covers the content of the files that the setting at `place` names. Large ones are not read twice."""
+    return digest([LocalStore(place).describe(str(path)).version for path in paths])
 
 
 def _remembered_hash(path: Path, status: os.stat_result) -> str:
     if status.st_size < REMEMBER_FROM_BYTES or time.time() - status.st_ctime < SETTLED_AFTER_SECONDS:
-        return content_hash(path.open("rb"))
+        return hash_content(path.open("rb")).hexdigest()
     # No device number, since the nodes of a cluster number one shared filesystem differently.
-    key = digest(str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    key = digest([str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     if (found := recall("hashes", key)) is None:
-        found = content_hash(path.open("rb"))
+        found = hash_content(path.open("rb")).hexdigest()
         remember("hashes", key, found)
     return found

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import requests
 
-from toolkit.data.sources.parts import File, digest
+from toolkit.data.hashing import digest, hash_content
+from toolkit.data.sources.parts import File
 from toolkit.data.sources.stores.base import ANSWER_WITHIN_SECONDS, CHUNK, Kind, RemoteFile, explained
-from toolkit.data.sources.stores.local import content_hash
 from toolkit.errors import InputError
 from toolkit.storage import without_secrets
 
@@ -39,8 +39,8 @@ class WebStore:
             if tag := response.headers.get("ETag"):
                 # A tag only tells versions of one address apart. Signing again changes the query, so that is left out.
                 address = urlsplit(location)
-                return File(location, size, digest(address.hostname, address.path, tag, size))
-        return File(location, size, content_hash(self.open(location)))
+                return File(location, size, digest([address.hostname, address.path, tag, size]))
+        return File(location, size, hash_content(self.open(location)).hexdigest())
 
     def open(self, location: str) -> io.BufferedReader:
         body = self._get(location, _STALLED_AFTER_SECONDS).raw

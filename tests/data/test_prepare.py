@@ -187,3 +187,12 @@ def test_shards_divide_the_files_and_add_up_to_the_whole(corpus, tmp_path, capsy
     data = prepared(corpus, cache=str(tmp_path / "cache"))
     assert "Tokenising" not in capsys.readouterr().err
     assert (joined(data.train), data.fingerprint) == (TOKENS, prepared(corpus).fingerprint)
+
+
+def test_skipping_passes_over_a_stray_row_but_not_over_a_file_with_the_wrong_columns(tmp_path):
+    good = write_jsonl(tmp_path / "a.jsonl", [{"exported": "today"}, *exchanges(4), {"text": "stray"}])
+    (source,) = prepared(good, task="sft", sequence_length=200, on_bad_row="skip").summary.sources
+    assert (source.examples, source.skipped) == (4, 2)
+    write_jsonl(tmp_path / "b.jsonl", [{"prompt": "q", "response": "a"}] * 3)
+    with pytest.raises(InputError, match=r"b\.jsonl:1: The row has no `completion`"):
+        prepared(tmp_path / "*.jsonl", task="sft", sequence_length=200, on_bad_row="skip")

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from toolkit.data.records import BadRecord, Record, TextPiece
-from toolkit.data.shapes import Completion, Document, recognise, recognise_all
+from toolkit.data.shapes import Completion, Document, recognise_all
 from toolkit.data.sources import read, resolve
 from toolkit.errors import InputError
 from toolkit.recipe.source import Source
@@ -15,7 +15,7 @@ TURNS = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
 
 
 def one(fields, task="sft", **columns):
-    return recognise(Record("f:1", fields), Source(path="f", columns=columns), task)
+    return next(many([fields], task, **columns))
 
 
 def many(rows, task="sft", **columns):
@@ -104,7 +104,7 @@ def test_faults_of_a_file(fields, task, columns, message):
     ],
 )
 def test_faults_of_a_row(fields, cause):
-    problem = one(fields).problem
+    problem = next(many([fields, {"prompt": "q", "completion": "a"}])).problem
     assert problem.place == "f:1"
     assert cause in problem.cause
 
@@ -128,3 +128,19 @@ def test_a_text_file_passes_through_in_pretraining_alone():
     assert list(recognise_all([piece], source, "pretrain")) == [piece]
     with pytest.raises(InputError, match="task: pretrain"):
         list(recognise_all([piece], source, "sft"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "columns", "advice"),
+    [
+        ({"instruction": "q", "context": "c", "response": "a"}, {"output": "response"}, "add `input: context`"),
+        ({"prompt": "q", "completion": "a", "System_Prompt": "s"}, {}, "add `system: System_Prompt`"),
+        ({"prompt": "q", "completion": "a", "input": "c"}, {}, "`input`. If it should, join it"),
+        ({"instruction": "q", "context": "c", "output": "a"}, {"input": "context"}, None),
+        ({"prompt": "q", "completion": "a", "context": "", "history": [], "id": "7"}, {}, None),
+    ],
+)
+def test_a_column_that_looks_meant_for_the_model_is_not_left_out_in_silence(fields, columns, advice, tmp_path, capsys):
+    list(recognise_all([Record("f:1", fields)] * 3, Source(path=str(tmp_path), columns=columns), "sft"))
+    warnings = capsys.readouterr().err.splitlines()
+    assert [advice in warning for warning in warnings] == ([True] if advice else [])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.templates import chat
 from toolkit.data.records import BadRecord, Record
-from toolkit.data.shapes import Conversation, recognise
+from toolkit.data.shapes import Conversation, recognise_all
 from toolkit.recipe.source import Source
 
 DIALOGUE = chat("q1", "a1", "q2", "a2", system="s")
@@ -32,7 +32,7 @@ def tool_chat(name, arguments):
 
 
 def one(**fields):
-    return recognise(Record("f:1", fields), Source(path="f"), "sft")
+    return next(recognise_all([Record("f:1", fields)], Source(path="f"), "sft"))
 
 
 @pytest.mark.parametrize(

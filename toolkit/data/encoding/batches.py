@@ -8,8 +8,9 @@ from typing import cast
 from toolkit.data.encoding.encoder import Encoder, Unit
 from toolkit.data.encoding.text import STRETCH_CHARACTERS, Stretch, stretches
 from toolkit.data.encoding.token_files import copy_tokens
-from toolkit.data.records import BadRecord, Item, Record, TextPiece, TokenPiece
-from toolkit.data.shapes import Completion, Conversation, Document, recognise
+from toolkit.data.records import BadRecord, Item, TextPiece, TokenPiece
+from toolkit.data.shapes import Completion, Conversation, Document, recognise_all
+from toolkit.data.shapes.recognise import Recognised
 from toolkit.data.shapes.values import RowError
 from toolkit.data.sources import Part, read
 from toolkit.data.store.shard import Encoded
@@ -67,8 +68,7 @@ def _grouped(units: Iterable[Unit]) -> Iterator[list[Unit]]:
 
 
 def _units(items: Iterable[Item], source: Source, encoder: Encoder) -> Iterator[Unit]:
-    for item in items:
-        unit = recognise(item, source, encoder.task) if isinstance(item, Record) else cast(BadRecord, item)
+    for unit in cast(Iterator[Recognised], recognise_all(items, source, encoder.task)):
         if not isinstance(unit, Document):
             yield unit
         elif unit.text.isspace():

@@ -36,10 +36,6 @@ class ColumnsError(RowError):
         return InputError(place, self.cause, self.remedy)
 
 
-class MissingColumnError(ColumnsError):
-    """A row has some of the columns that it needs, so it may be the only one that lacks the others."""
-
-
 @lru_cache(maxsize=1024)
 def find_shape(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...], task: str) -> tuple[Shape, dict[str, str]]:
     """The one shape that the columns `names` have under the user's `mapping`, and the column of each part."""
@@ -62,12 +58,12 @@ def find_shape(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...], tas
     for shape in shapes:
         if any(map(candidates, shape.required)):
             missing = next(part for part in shape.required if not candidates(part))
-            raise MissingColumnError(
+            raise ColumnsError(
                 f"The row has no `{missing}`; its columns are {_listed(names)}.",
                 f"Add it, or name the column that holds it with `columns: {{{missing}: NAME}}`.",
             )
     if not names:
-        raise MissingColumnError("The row has no columns.", "Remove it.")
+        raise ColumnsError("The row has no columns.", "Remove it.")
     if task == "sft" and _named(names, "text"):
         raise plain_text_in_sft()
     needed = "; ".join(" and ".join(shape.required) for shape in shapes)
@@ -109,8 +105,7 @@ def _mapped_columns(names: tuple[str, ...], mapping: dict[str, str]) -> dict[str
         cause = f"The source's `columns` takes the {part} from `{column}`, but the columns are {_listed(names)}."
         if nearest := get_close_matches(column, [str(name) for name in names if name not in mapped.values()], n=1):
             raise ColumnsError(cause, f"Did you mean `{nearest[0]}`?")
-        kind = MissingColumnError if mapped or not names else ColumnsError
-        raise kind(cause, "Correct `columns`, or add the column.")
+        raise ColumnsError(cause, "Correct `columns`, or add the column.")
     return mapped
 
 

@@ -4,16 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from toolkit.data.records import BadRecord, Item, Record, TextPiece, TokenPiece
-from toolkit.data.shapes.columns import (
-    ALPACA,
-    COMPLETION,
-    TEXT,
-    ColumnsError,
-    MissingColumnError,
-    find_shape,
-    plain_text_in_sft,
-)
+from toolkit.data.shapes.columns import ALPACA, COMPLETION, TEXT, ColumnsError, find_shape, plain_text_in_sft
 from toolkit.data.shapes.kinds import Completion, Conversation, Document
+from toolkit.data.shapes.left_out import warn_of_left_out
 from toolkit.data.shapes.messages import is_padded, read_message, read_tools
 from toolkit.data.shapes.values import RowError, as_list, as_text, is_blank
 from toolkit.errors import InputError
@@ -59,18 +52,9 @@ def recognise_all(items: Iterable[Item], source: Source, task: str) -> Iterator[
         raise file_fault
 
 
-def recognise(record: Record, source: Source, task: str) -> Recognised:
-    """What one record is, judged alone: columns that fit nothing raise `InputError`, as a fault of its file."""
-    try:
-        return _recognise(record, source, task)
-    except MissingColumnError as error:
-        return error.at(record.place)
-    except ColumnsError as error:
-        raise error.in_file(record.place) from error
-
-
 def _recognise(record: Record, source: Source, task: str) -> Recognised:
     shape, columns = find_shape(tuple(record.fields), tuple(source.columns.items()), task)
+    warn_of_left_out(record.fields, shape, columns, source)
     try:
         if shape is TEXT:
             return Document(record.place, as_text(record.fields[columns["text"]], f"`{columns['text']}`"))

@@ -55,7 +55,8 @@ def make_record(place: str, value: object) -> Record | BadRecord:
         value = {"text": value}
     if not isinstance(value, Mapping):
         kind = "a list" if isinstance(value, list | tuple) else f"{value!r:.40}"
-        return bad_record(place, f"The record is {kind}, which has no columns.", 'Write it like {"text": "..."}.')
+        remedy = 'Write it like {"text": "..."}, or a conversation like {"messages": [...]}.'
+        return bad_record(place, f"The record is {kind}, which has no columns.", remedy)
     fields = {column_name(name): cell for name, cell in value.items()}
     if len(fields) < len(value):
         return bad_record(place, "Two column names differ only in the blanks around them.", "Rename one of them.")

@@ -167,3 +167,18 @@ def test_the_fingerprint_changes_with_all_that_changes_ids_and_nothing_else(fold
     assert len({after(change) for change in changes}) == len(changes)
     assert after(lambda t: t("text", truncation=True, padding="max_length", max_length=9)) == after(changes[0])
     assert fingerprint(AutoTokenizer.from_pretrained(folder)) == after(changes[0])
+
+
+def test_weights_are_not_given_the_ids_of_another_tokenizer(folder, tmp_path):
+    def beside_the_model(tokenizer):
+        tokenizer.save_pretrained(tmp_path / "other")
+        return load_tokenizer(recipe_for({"name": str(tmp_path / "other")}, model={"name": str(folder)}))
+
+    chat_version = small_tokenizer(bos="<begin>", special=CHATML_TOKENS)
+    assert beside_the_model(chat_version).get_vocab() == chat_version.get_vocab()
+    stranger = small_tokenizer("pieces")
+    with pytest.raises(InputError, match=r"tokenizer\.name: .*trained with another tokenizer"):
+        beside_the_model(stranger)
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    assert beside_the_model(stranger).get_vocab() == stranger.get_vocab()

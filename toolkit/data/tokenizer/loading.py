@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tokenizers import AddedToken
 
 from toolkit.console import say
+from toolkit.data.tokenizer.fitting import require_same_ids
 from toolkit.data.tokenizer.learning import END_OF_TEXT, learn_tokenizer
 from toolkit.data.tokenizer.templates import prepare_for_chats, read_template, set_template
 from toolkit.errors import InputError
@@ -27,6 +28,8 @@ def load_tokenizer(recipe: Recipe) -> "PreTrainedTokenizerBase":
         tokenizer = learn_tokenizer(recipe, template)
     elif settings.name:
         tokenizer = _load_pretrained(settings.name, settings.revision, "tokenizer.name")
+        if recipe.model.name and (own := _own_tokenizer(recipe.model.name, recipe.model.revision)):
+            require_same_ids(tokenizer, own, recipe.model.name)
     else:
         assert recipe.model.name, "Loading a recipe refuses a model from scratch that is given no tokenizer."
         tokenizer = _load_pretrained(recipe.model.name, recipe.model.revision, "model.name")
@@ -65,6 +68,13 @@ def _load_pretrained(name: str, revision: str | None, place: str) -> "PreTrained
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(place, f"{name} has no tokenizer files.", _NAME_ANOTHER)
     return tokenizer
+
+
+def _own_tokenizer(model_name: str, revision: str | None) -> "PreTrainedTokenizerBase | None":
+    try:
+        return _load_pretrained(model_name, revision, "model.name")
+    except InputError:  # Lacking a usable one is the usual reason for naming another.
+        return None
 
 
 def _add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: list[str]) -> None:

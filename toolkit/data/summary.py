@@ -70,18 +70,30 @@ class SourceSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """`overlap` counts the validation examples that also occur in training."""
+    """`overlap` counts the validation examples that also occur in training. `share` is the one asked for, if any."""
 
     sequence_length: int
     train: Counts
     validation: Counts | None
     sources: tuple[SourceSummary, ...]
     overlap: int
+    share: float | None
 
     def __str__(self) -> str:
         sides = {"Training": self.train, "Validation": self.validation}
         lines = [f"{name}: {self._describe(counts)}" for name, counts in sides.items() if counts]
-        return "\n".join([*map(str, self.sources), *lines])
+        return "\n".join([*map(str, self.sources), *lines, *self._missed_share()])
+
+    def _missed_share(self) -> list[str]:
+        if not (self.share and self.validation):
+            return []
+        held = self.validation.tokens / (self.validation.tokens + self.train.tokens)
+        if self.share / 2 <= held <= self.share * 2:
+            return []
+        return [
+            f"Validation has {100 * held:.3g}% of the tokens, not {100 * self.share:.3g}%, since whole examples are "
+            "drawn. Another training.data_seed draws others."
+        ]
 
     def _describe(self, counts: Counts) -> str:
         return (

@@ -108,3 +108,13 @@ def test_validation_examples_that_are_also_trained_on_are_reported_at_every_star
     assert joined(data.validation) == [token for text in texts[17:] for token in document(text)]
     prepared(train, validation=write_jsonl(tmp_path / "c.jsonl", texts[20:]))
     assert "warning" not in capsys.readouterr().err
+
+
+def test_the_summary_says_when_a_share_is_missed_by_far(tmp_path):
+    texts = passages(2)
+    data = prepared(write_jsonl(tmp_path / "a.jsonl", texts), validation=0.001)
+    held = len(joined(data.validation)) / sum(len(document(text)) for text in texts)
+    assert f"Validation has {100 * held:.3g}% of the tokens, not 0.1%" in str(data.summary)
+    assert "Validation has" not in str(
+        prepared(write_jsonl(tmp_path / "b.jsonl", passages(600)), validation=0.2).summary
+    )

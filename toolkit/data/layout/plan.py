@@ -92,7 +92,9 @@ class Plan:
         validation = counts.pop(_VALIDATION, None)
         sources = tuple(_describe(source, entry) for source in (*self._train, *self._validation))
         train = sum(counts.values(), Counts())
-        return Summary(self._recipe.data.sequence_length, train, validation, sources, entry.facts["overlap"])
+        config = self._recipe.data
+        share = config.validation if isinstance(config.validation, float) else None
+        return Summary(config.sequence_length, train, validation, sources, entry.facts["overlap"], share)
 
 
 def stream_of(sources: Sequence[StoredSource]) -> Stream:

@@ -3,6 +3,7 @@ import typer
 from typer.testing import CliRunner
 
 from tests.support.preparing import passages, write_jsonl
+from tests.support.runs import save_base_model
 from toolkit.cli.prepare import parse_shard, prepare
 from toolkit.errors import InputError
 
@@ -21,11 +22,9 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stderr
 
 
-def test_after_all_shards_only_the_rows_are_left_to_lay_out(tmp_path):
+def test_after_all_shards_only_the_rows_are_left_to_lay_out(recipe, tmp_path):
     for number in range(4):
         write_jsonl(tmp_path / "corpus" / f"{number}.jsonl", passages(10, seed=number))
-    recipe = tmp_path / "recipe.yaml"
-    recipe.write_text(RECIPE.format(folder=tmp_path))
     for shard in ("1/2", "2/2"):
         assert "is ready: 2 of 4 files" in run(recipe, "--shard", shard)
     for _ in range(2):
@@ -45,3 +44,30 @@ def test_shards_may_be_counted_from_zero_or_from_one(first):
 def test_a_wrong_shard_is_refused(text):
     with pytest.raises(InputError, match="--shard"):
         parse_shard(text)
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(RECIPE.format(folder=tmp_path))
+    return tmp_path / "recipe.yaml"
+
+
+@pytest.mark.parametrize("flags", [[], ["--shard", "1/2"]])
+def test_a_fault_found_in_the_data_names_the_line_of_the_recipe(recipe, flags):
+    with pytest.raises(InputError, match=r"recipe\.yaml:6.*no file or folder"):
+        run(recipe, *flags)
+
+
+def test_a_model_without_weights_is_noticed_before_tokenising(recipe, tmp_path):
+    write_jsonl(tmp_path / "corpus" / "a.jsonl", passages(30))
+    base = save_base_model(tmp_path / "base")
+    (base / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="no weights"):
+        run(recipe, f"model.name={base}", f"data.cache={tmp_path}/tokens")
+    assert not (tmp_path / "tokens").exists()
+
+
+def test_steps_through_one_long_text_are_not_counted_in_examples(recipe, tmp_path):
+    write_jsonl(tmp_path / "corpus" / "a.jsonl", ["abc" * 85])  # With EOS, 16 rows of 16.
+    printed = run(recipe, "training.num_train_epochs=1")
+    assert printed.endswith("Ready: 2 steps (1 epoch) of 8 rows, with about 128 tokens a step.\n")

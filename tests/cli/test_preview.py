@@ -11,6 +11,7 @@ from tests.support.preparing import write_jsonl
 from tests.support.tokenizers import SMOLLM2
 from toolkit.cli.preview import preview
 from toolkit.data.preview import display
+from toolkit.errors import InputError
 
 CHATS = [[{"role": "user", "content": f"Say {n}."}, {"role": "assistant", "content": str(n)}] for n in range(5)]
 
@@ -56,3 +57,10 @@ def test_people_get_three_examples_with_their_places(recipe):
 
 def test_a_limit_below_one_is_refused(recipe):
     assert run(recipe, "--limit", "0").exit_code == 2
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_fault_found_in_the_data_names_the_line_of_the_recipe(recipe, tmp_path, flags):
+    (tmp_path / "a.jsonl").unlink()
+    with pytest.raises(InputError, match=r"recipe\.yaml:1.*no file or folder"):
+        run(recipe, *flags)

@@ -1,11 +1,14 @@
 """The Hub's refusals come from a stand-in on loopback, through the real client."""
 
+from contextlib import nullcontext
+
 import pytest
 from huggingface_hub import constants
 
+from tests.support.dataset_hub import DatasetHubHandler
 from tests.support.services import FolderHandler, WebServer, free_port
 from toolkit.errors import InputError
-from toolkit.runs.pretrained import locate
+from toolkit.runs.pretrained import locate, require_weights
 
 REFUSALS = {"gated": (403, "GatedRepo"), "absent": (401, "RepoNotFound"), "young": (404, "RevisionNotFound")}
 
@@ -58,3 +61,37 @@ def test_a_folder_is_checked_for_what_is_asked_of_it(tmp_path):
         locate(str(tmp_path), "model.name", "main")
     with pytest.raises(InputError, match="is a file"):
         locate(str(tmp_path / "config.json"), "model.name")
+
+
+class ModelHub(DatasetHubHandler):
+    """Serves the model `lab/corpus`. As on the Hub, anyone may list the files of a gated one."""
+
+    def do_GET(self):
+        if (self.server.web.folder / ("a" * 40) / "gated").exists() and self.path.endswith(".safetensors"):
+            return self._send(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        self.path = self.path.replace("/api/models/", "/").replace("/lab/corpus", "/datasets/lab/corpus")
+        return super().do_GET()
+
+    do_HEAD = do_GET
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [(["model.safetensors"], None), (["model.gguf"], "no weights"), (["model.safetensors", "gated"], "is gated")],
+)
+def test_weights_on_the_hub_are_checked_without_a_download(tmp_path, monkeypatch, files, message):
+    (commit := tmp_path / "hub" / ("a" * 40)).mkdir(parents=True)
+    for name in ["config.json", *files]:
+        (commit / name).write_text(name)
+    server = WebServer(commit.parent, ModelHub)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+    try:
+        with pytest.raises(InputError, match=message) if message else nullcontext():
+            require_weights("lab/corpus", "model.name")
+    finally:
+        server.stop()
+    assert [file.name for file in tmp_path.glob("downloads/*/snapshots/*/*")] == ["config.json"]

@@ -16,14 +16,15 @@ ShardOption = Annotated[
 
 def prepare(recipe: RecipeArgument, overrides: OverridesArgument = None, shard: ShardOption = None) -> None:
     """Download and tokenise all that a run needs, so that it runs offline."""
-    from toolkit.recipe.load import load_recipe
+    from toolkit.recipe.load import read_recipe
 
     share = None if shard is None else parse_shard(shard)
-    loaded = load_recipe(recipe, overrides or [])
+    loaded = read_recipe(recipe, overrides or [])
 
     from toolkit.workflows.prepare import prepare as prepare_run
 
-    prepare_run(loaded, share)
+    with loaded.locating():
+        prepare_run(loaded.recipe, share)
 
 
 def parse_shard(text: str) -> tuple[int, int]:

@@ -19,18 +19,19 @@ def preview(
     recipe: RecipeArgument, overrides: OverridesArgument = None, limit: LimitOption = None, as_json: JsonOption = False
 ) -> None:
     """Show training examples as the model sees them, with the trained tokens marked."""
-    from toolkit.recipe.load import load_recipe
+    from toolkit.recipe.load import read_recipe
 
-    loaded = load_recipe(recipe, overrides or [])
+    loaded = read_recipe(recipe, overrides or [])
 
     from toolkit.data.preview import show, training_examples, write_json_line
     from toolkit.data.tokenizer import load_tokenizer
 
-    tokenizer = load_tokenizer(loaded)
-    if as_json:
-        for example in training_examples(loaded, tokenizer, limit):
-            write_json_line(example)
-    else:
-        # An SFT example fits a row and is shown whole. A document may be a whole corpus.
-        most_tokens = max(loaded.data.sequence_length, _FEWEST_TOKENS_SHOWN)
-        show(training_examples(loaded, tokenizer, limit or _DEFAULT_LIMIT, most_tokens), tokenizer)
+    with loaded.locating():
+        tokenizer = load_tokenizer(loaded.recipe)
+        if as_json:
+            for example in training_examples(loaded.recipe, tokenizer, limit):
+                write_json_line(example)
+        else:
+            # An SFT example fits a row and is shown whole. A document may be a whole corpus.
+            most_tokens = max(loaded.recipe.data.sequence_length, _FEWEST_TOKENS_SHOWN)
+            show(training_examples(loaded.recipe, tokenizer, limit or _DEFAULT_LIMIT, most_tokens), tokenizer)

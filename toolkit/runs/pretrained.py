@@ -1,7 +1,8 @@
 """Finding a model or tokenizer by name: a folder, a finished run or a Hub id."""
 
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import errors as hub_errors
@@ -25,7 +26,7 @@ _WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors", "pytorch_mod
 
 def locate(name: str, place: str, revision: str | None = None, *, weights: bool = False) -> Path:
     """A local folder with the config and tokenizer of `name`, and with its weights if asked."""
-    if is_url(name) or Path(name).exists():
+    if not _is_on_hub(name):
         if revision is not None:
             raise InputError(place, f"{name} is not on the Hub, so it has no revisions.", "Remove `revision`.")
         is_run = is_url(name) or (Path(name) / RECORD).exists()
@@ -38,16 +39,35 @@ def locate(name: str, place: str, revision: str | None = None, *, weights: bool 
             if weight_files(_download(name, place, revision, [pattern])):
                 break
     if weights and not weight_files(folder):
-        raise InputError(
-            place,
-            f"no weights were found for {name}.",
-            "Name a model in transformers' format. For a node without a network, run `toolkit prepare` beforehand.",
-        )
+        raise _no_weights(name, place)
     return folder
+
+
+def require_weights(name: str, place: str, revision: str | None = None) -> None:
+    """Make sure that `locate` will find weights and be allowed to read them, without downloading any."""
+    if weight_files(locate(name, place, revision)):
+        return
+    if _is_on_hub(name):
+        with _explaining_hub(name, place, revision), suppress(hub_errors.DryRunError):  # It needs the network.
+            if snapshot_download(name, revision=revision, allow_patterns=_WEIGHT_FILES, dry_run=True):
+                return
+    raise _no_weights(name, place)
 
 
 def weight_files(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+
+
+def _is_on_hub(name: str) -> bool:
+    return not is_url(name) and not Path(name).exists()
+
+
+def _no_weights(name: str, place: str) -> InputError:
+    return InputError(
+        place,
+        f"no weights were found for {name}.",
+        "Name a model in transformers' format. For a node without a network, run `toolkit prepare` beforehand.",
+    )
 
 
 def _result_of(run: RunFolder) -> Path:
@@ -74,10 +94,16 @@ def _result_of(run: RunFolder) -> Path:
 
 
 def _download(name: str, place: str, revision: str | None, patterns: list[str]) -> Path:
+    with _explaining_hub(name, place, revision):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+@contextmanager
+def _explaining_hub(name: str, place: str, revision: str | None) -> Iterator[None]:
     if not console.is_terminal:
         disable_progress_bars()
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        yield
     except hub_errors.GatedRepoError as error:
         raise InputError(
             place,

@@ -8,12 +8,13 @@ from toolkit.console import say
 from toolkit.data.order import BatchOrder
 from toolkit.data.prepare import PreparedData, prepare_data, prepare_shard
 from toolkit.data.sources import fingerprint_files
+from toolkit.data.summary import counted
 from toolkit.data.tokenizer import load_tokenizer
 from toolkit.inference.sampling import encode_prompt
 from toolkit.models.blueprint import Blueprint, check_model, draw_blueprint
 from toolkit.models.config import context_length
 from toolkit.recipe.schema import Recipe
-from toolkit.runs.pretrained import weight_files
+from toolkit.runs.pretrained import require_weights, weight_files
 from toolkit.runs.record import Fingerprints
 from toolkit.training.session import Course
 from toolkit.training.timetable import make_timetable
@@ -31,10 +32,14 @@ class Preparation:
         counts, timetable = self.data.summary.train, self.course.timetable
         rows = self.course.blueprint.recipe.training.global_batch_size
         examples, tokens = (total * rows / counts.rows for total in (counts.examples, counts.tokens))
-        epochs = f" ({timetable.max_steps / timetable.steps_per_epoch:.3g} epochs)" if timetable.steps_per_epoch else ""
+        epochs = f"{timetable.max_steps / timetable.steps_per_epoch:,.2f}" if timetable.steps_per_epoch else ""
+        epochs = epochs.rstrip("0").rstrip(".")
+        in_epochs = f" ({epochs} epoch{'s' * (epochs != '1')})" if epochs not in ("", "0") else ""
+        # A step through long documents holds a sliver of one, which tells nobody anything.
+        in_examples = f"{counted(round(examples), 'example')} and " if examples >= 1 else ""
         return (
-            f"{timetable.max_steps:,} steps{epochs} of {rows:,} rows, "
-            f"with about {examples:,.{0 if examples >= 10 else 2}f} examples and {tokens:,.0f} tokens a step."
+            f"{counted(timetable.max_steps, 'step')}{in_epochs} of {counted(rows, 'row')}, "
+            f"with about {in_examples}{tokens:,.0f} tokens a step."
         )
 
 
@@ -42,6 +47,8 @@ def prepare_run(recipe: Recipe) -> Preparation:
     """The cheap checks come first, so that a mistake is found before any download or tokenising."""
     training = recipe.training
     config = check_model(recipe)
+    if recipe.model.name:
+        require_weights(recipe.model.name, "model.name", recipe.model.revision)
     tokenizer = load_tokenizer(recipe)
     _check_prompts(recipe, tokenizer, context_length(config) if recipe.model.name else recipe.data.sequence_length)
     data = prepare_data(recipe, tokenizer)

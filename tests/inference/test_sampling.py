@@ -35,6 +35,7 @@ def test_temperature_zero_takes_the_likeliest_tokens(run, sample):
         ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
     expected = tokenizer.decode(ids) + "\n"
     assert sample(run, "The ", temperature=0, max_new_tokens=20) == expected
+    assert sample(run, "The ", temperature=1e-45, max_new_tokens=20) == expected
     assert sample(run, "The ", top_k=1, max_new_tokens=20) == expected
     assert sample(run, "The ", top_p=1e-6, max_new_tokens=20) == expected
 
@@ -47,7 +48,12 @@ def test_a_seed_repeats_a_sample_that_goes_on_past_the_context(run, sample):
 
 @pytest.mark.parametrize(
     ("prompt", "chat", "message"),
-    [("Ωmega", False, "no token for 'Ω'"), ("a" * 33, False, "context of 32"), ("a", True, "no chat template")],
+    [
+        ("Ωmega", False, "no token for 'Ω'"),
+        ("a" * 33, False, "context of 32"),
+        ("a", True, "no chat template"),
+        ("caf\udce9", False, "not valid text"),
+    ],
 )
 def test_a_prompt_that_the_model_cannot_take_gets_a_message(run, sample, prompt, chat, message):
     with pytest.raises(InputError, match=message):

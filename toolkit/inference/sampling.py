@@ -14,6 +14,8 @@ from toolkit.errors import InputError
 from toolkit.models.config import context_length
 
 Emit = Callable[[str], object]
+# Below this a draw is the likeliest token anyway, and dividing the logits may overflow.
+_COLDEST = 1e-6
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Sampling:
 def encode_prompt(
     tokenizer: PreTrainedTokenizerBase, prompt: str, place: str, *, chat: bool, context: int
 ) -> list[int]:
+    if any("\ud800" <= character <= "\udfff" for character in prompt):  # How Python holds an argument's invalid bytes.
+        raise InputError(place, "this is not valid text in the terminal's encoding.", "Type it again, in UTF-8.")
     if unknown := unknown_characters(tokenizer, prompt):
         shown = ", ".join(map(repr, unknown[:10]))
         raise InputError(place, f"the tokenizer has no token for {shown}.", "Use characters of the training text.")
@@ -74,7 +78,7 @@ def generate(
     stops = {tokenizer.eos_token_id, *(own_stops if isinstance(own_stops, list) else [own_stops])} - {None}
     # Everything is stated, since what is left unset would come from the model's own generation config.
     settings = {
-        "do_sample": how.temperature > 0,
+        "do_sample": how.temperature >= _COLDEST,
         "repetition_penalty": 1.0,
         "eos_token_id": sorted(stops) or None,
         "pad_token_id": min(stops, default=0),
@@ -82,7 +86,7 @@ def generate(
         "streamer": _Streamer(tokenizer, prompt, stops, emit),
         "use_cache": True,
     }
-    if how.temperature > 0:
+    if how.temperature >= _COLDEST:
         settings |= {"temperature": how.temperature, "top_k": how.top_k or 0, "top_p": how.top_p or 1.0}
     torch.manual_seed(secrets.randbits(63) if how.seed is None else how.seed)
     context, window, left = usable_context(model, tokenizer), prompt, how.max_new_tokens

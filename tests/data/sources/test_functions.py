@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.support.sources import items, refusal, resolved, texts, written
@@ -15,6 +17,13 @@ def test_a_function_gives_records(tmp_path, capsys, body):
     file = written(tmp_path / "mine.py", f"def load():\n    print('noise'); {body}")
     assert texts(f"{file}:load") == ["a", "b"]
     assert capsys.readouterr().out == ""
+
+
+def test_a_program_that_the_function_starts_stays_out_of_standard_output(tmp_path, capfd):
+    file = written(tmp_path / "mine.py", "import os\ndef load():\n    os.system('echo noise'); yield 'a'")
+    assert texts(f"{file}:load") == ["a"]
+    os.write(1, b"result")
+    assert capfd.readouterr() == ("result", "noise\n")
 
 
 def test_a_function_of_an_installed_package(tmp_path, monkeypatch):

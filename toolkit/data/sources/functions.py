@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import traceback
@@ -126,11 +127,24 @@ def _iterate(result: object, part: Part) -> Iterator[object]:
 
 
 @contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The descriptor too, since the programs that the code starts write to that."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+
+
+@contextmanager
 def _users_code(part: Part, file: Path, import_folders: list[str]) -> Iterator[None]:
     """Let the code import its neighbours, keep its prints out of results, and name the line where it fails."""
     sys.path[:0] = import_folders
     try:
-        with redirect_stdout(sys.stderr):
+        with _stdout_to_stderr():
             yield
     except InputError:
         raise

@@ -83,3 +83,12 @@ def test_wide_ids_are_not_read_as_narrow_ones(tmp_path):
 
 def test_half_a_token_id_is_refused(tmp_path):
     assert "middle" in refusal(written(tmp_path / "train.bin", b"abc")).cause
+
+
+def test_a_header_is_not_taken_for_token_ids(tmp_path):
+    ids = np.arange(1000, dtype="uint16")
+    with (tmp_path / "saved.bin").open("wb") as file:
+        np.save(file, ids)
+    assert "header of NumPy" in refusal(tmp_path / "saved.bin").cause
+    header = np.array([20240520, 1, len(ids), *[0] * 253], "<i4")
+    assert "header of llm.c" in refusal(written(tmp_path / "shard.bin", header.tobytes() + ids.tobytes())).cause

@@ -1,5 +1,6 @@
 """Noticing a column that looks like part of a conversation, and that its shape has no place for."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -19,7 +20,7 @@ _USUAL_PARTS = {
 }
 
 
-def warn_of_left_out(fields: dict[str, Any], shape: Shape, columns: dict[str, str], source: Source) -> None:
+def warn_of_left_out(fields: Mapping[str, Any], shape: Shape, columns: dict[str, str], source: Source) -> None:
     if shape is TEXT:
         return
     for name in fields.keys() - columns.values():

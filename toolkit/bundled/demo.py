@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 
 def python_manual() -> Iterator[str]:
-    """The pages of the language reference that `help()` shows, with their indentation and rules taken out."""
-    for page in sorted(set(topics.values())):
-        lines = (" ".join(line.split()) for line in page.splitlines())
-        yield "\n".join(line for line in lines if any(map(str.isalnum, line)))
+    """The language reference that `help()` shows, as one document without indentation, rules or repeated lines."""
+    lines = (" ".join(line.split()) for name in sorted(topics) for line in topics[name].splitlines())
+    # Some topics quote others whole, which would put validation text into training.
+    yield "\n".join(dict.fromkeys(line for line in lines if any(map(str.isalnum, line))))

@@ -78,7 +78,7 @@ def fit(course: Course, run: Run, strategy: Strategy, limits: Limits, extra: Seq
             Inspection(trainer, strategy, outline, record),
             Resuming(lambda: restore_newest(state, run.folder, record, world), progress),
             Seeding(world.data_rank),
-            Cadence(timetable, world),
+            Cadence(timetable, world, saver.get_ready),
             pausing,
             BestStep(progress, recipe.training.early_stopping_patience),
             *extra,

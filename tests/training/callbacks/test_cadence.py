@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 from transformers import TrainerCallback
 
-from tests.support.resuming import AfterStep, status_of
+from tests.support.resuming import AfterStep, checkpoint_folder, status_of
 from tests.support.runs import logged, pretrain_recipe, train_here
 from toolkit.errors import RunError
 from toolkit.training.callbacks import cadence
+from toolkit.training.checkpoint.staging import Stage
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,14 @@ def test_the_steps_that_are_saved_when_each_takes_five_minutes(tmp_path, monkeyp
     monkeypatch.setattr(cadence, "time", SimpleNamespace(monotonic=lambda: clock.now))
     overrides = [f"training.{setting}" for setting in ("max_steps=10", *settings)]
     assert status_of(train_here(pretrain_recipe(tmp_path), *overrides, callbacks=[Tick()])).checkpoints == kept
+
+
+@pytest.mark.parametrize(("save_steps", "times"), [(4, 1), (8, 0)])
+def test_memory_is_made_ready_only_for_a_save_that_training_waits_for(tmp_path, monkeypatch, save_steps, times):
+    sizes, reserve = [], Stage.reserve
+    monkeypatch.setattr(Stage, "reserve", lambda stage, size: sizes.append(size) or reserve(stage, size))
+    run = train_here(pretrain_recipe(tmp_path), f"training.save_steps={save_steps}")
+    assert sizes == pytest.approx([(checkpoint_folder(run, 8) / "rank-00000.bin").stat().st_size] * times, rel=0.01)
 
 
 def test_a_loss_that_is_not_finite_names_its_step_even_between_logs(tmp_path):

@@ -1,6 +1,7 @@
 """Deciding after each step whether to log, evaluate, save or finish."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -10,7 +11,8 @@ from toolkit.training.world import World
 
 
 class Cadence(TrainerCallback):
-    def __init__(self, timetable: Timetable, world: World) -> None:
+    def __init__(self, timetable: Timetable, world: World, expect_save: Callable[[], None]) -> None:
+        self._expect_save = expect_save
         self._timetable = timetable
         self._world = world
         self._saved_at = time.monotonic()
@@ -30,6 +32,17 @@ class Cadence(TrainerCallback):
         is_time = self._is_time_to_save()
         control.should_save = is_time or is_due(table.save_every) or is_due(table.retention.every_steps)
         control.should_training_stop |= is_last
+        if not control.should_save and self._is_halfway_to_a_save(step):
+            self._expect_save()
+
+    def _is_halfway_to_a_save(self, step: int) -> bool:
+        """Only to one that training would wait for, so a run that saves at its end alone holds no memory for it."""
+        table = self._timetable
+        if table.save_seconds is not None and time.monotonic() - self._saved_at >= table.save_seconds / 2:
+            return True
+        best_every = table.evaluate_every if table.saves_best else None
+        periods = filter(None, (table.save_every, table.retention.every_steps, best_every))
+        return any(0 < -step % period <= period / 2 and step + -step % period < table.max_steps for period in periods)
 
     def _is_time_to_save(self) -> bool:
         if self._timetable.save_seconds is None:

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -22,8 +23,9 @@ from toolkit.training.progress import Progress
 from toolkit.training.world import World
 from toolkit.upstream.dcp import save_together
 
-# Until a save has been timed: a weight and two moments in fp32, written at a cautious 100 MB/s.
-_SECONDS_PER_PARAMETER = 12 / 100e6
+# Until a save has been made: a weight and two moments in fp32, written at a cautious speed.
+_BYTES_PER_PARAMETER = 12
+_BYTES_PER_SECOND = 100e6
 _GRACE_SECONDS = 15
 
 
@@ -67,7 +69,27 @@ class Saver:
         """How long a save takes, from start to finish."""
         if self._timed_seconds is not None:
             return self._timed_seconds
-        return (self._record.trainable_parameters or 0) * _SECONDS_PER_PARAMETER / self._world.size
+        return self._expected_bytes / _BYTES_PER_SECOND
+
+    @property
+    def _expected_bytes(self) -> int:
+        return (self._record.trainable_parameters or 0) * _BYTES_PER_PARAMETER // self._world.size + 1
+
+    def get_ready(self) -> None:
+        """Have the memory for the first save made ready in the background. Later calls do nothing."""
+        if self._thread is None:
+            self._start(lambda: self._stage.reserve(self._expected_bytes))
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:  # Raised in the training thread, at its next step or when it ends.
+                self._failure = error
+
+        # A daemon, so that a second Ctrl-C ends the process even while the store is down.
+        self._thread = threading.Thread(target=run, name="checkpoint", daemon=True)
+        self._thread.start()
 
     def raise_failure(self) -> None:
         if self._failure is not None:
@@ -88,15 +110,10 @@ class Saver:
         scalars["progress"] = asdict(progress)
 
         def store() -> None:
-            try:
-                self._store(scalars, only_as_best)
-                self._timed_seconds = time.monotonic() - started
-            except BaseException as error:  # Raised in the training thread, at its next step or when it ends.
-                self._failure = error
+            self._store(scalars, only_as_best)
+            self._timed_seconds = time.monotonic() - started
 
-        # A daemon, so that a second Ctrl-C ends the process even while the store is down.
-        self._thread = threading.Thread(target=store, name="checkpoint", daemon=True)
-        self._thread.start()
+        self._start(store)
 
     def _store(self, scalars: dict[str, Any], only_as_best: bool) -> None:
         checkpoint = Checkpoint(self._folder, self._record.run_id, scalars["progress"]["step"])

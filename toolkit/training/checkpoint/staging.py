@@ -4,6 +4,7 @@ import mmap
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter
 from torch.distributed.checkpoint.storage import WriteResult
@@ -13,10 +14,16 @@ from toolkit.runs.folder import Content
 from toolkit.training.checkpoint.layout import Chunk, Index, StoredTensor
 
 
-def _allocate(size: int) -> mmap.mmap:
+def _resized(memory: Content, size: int) -> Content:
+    """It keeps its pages where the system allows: touching fresh memory costs several times as much as a copy."""
+    if size == 0:
+        return b""
+    if isinstance(memory, mmap.mmap):
+        with suppress(SystemError, OSError, BufferError):
+            memory.resize(size)
+            return memory
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    # Most of a first save's stall is page faults, and huge pages need 512 times fewer. Not every system has them.
-    with suppress(AttributeError, OSError):
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
 
@@ -29,12 +36,16 @@ class Stage(StorageWriter):
         self.index = Index(tensors={})
         self.content: Content = b""
 
+    def reserve(self, size: int) -> None:
+        """Take the page faults of a first save now. NumPy lets other threads run meanwhile."""
+        self.content = _resized(self.content, size)
+        np.frombuffer(self.content, np.uint8)[:: mmap.PAGESIZE] = 0
+
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         tensors: list[Any] = [planner.resolve_data(item) for item in plan.items]
         size = sum(tensor.nbytes for tensor in tensors)
-        # Kept between saves: touching fresh memory costs several times as much as the copy.
         if size != len(self.content):
-            self.content = _allocate(size) if size else b""
+            self.content = _resized(self.content, size)
         self.index, start = Index(tensors={}), 0
         for item, tensor in zip(plan.items, tensors, strict=True):
             assert item.tensor_data is not None

@@ -17,6 +17,7 @@ from toolkit.models.blueprint import Blueprint
 from toolkit.models.lora import add_adapter
 from toolkit.models.low_precision import convert_to_fp8, quantize_block
 from toolkit.models.seeds import seed_for
+from toolkit.upstream.compiler import compile_block
 from toolkit.upstream.mapped_memory import release_pages
 from toolkit.upstream.model_internals import find_blocks, initialise, recompute_rounded_buffers
 
@@ -55,7 +56,7 @@ def build_model(blueprint: Blueprint, device: torch.device, *, bf16: bool, shard
         if recipe.training.fp8:
             fp8_count += convert_to_fp8(block, device)
         if recipe.training.torch_compile:
-            block.compile()  # In place, so that parameters keep their names. One compilation serves all blocks.
+            compile_block(block, len(blocks))
         shard(block, is_root=False)
     shard(model, is_root=True)
     if recipe.training.fp8:
@@ -70,7 +71,7 @@ def _without_matrices(blueprint: Blueprint) -> PreTrainedModel:
         is_large = parameter.ndim > 1 and not parameter.is_meta
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad) if is_large else None
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]  # Hooks may return.
         return AutoModelForCausalLM.from_config(copy.deepcopy(blueprint.config), dtype=torch.float32)
 
 

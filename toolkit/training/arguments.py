@@ -8,6 +8,7 @@ from toolkit.recipe.training import TrainingConfig
 from toolkit.training.hardware import choose_tf32
 from toolkit.training.strategies.strategy import Strategy
 from toolkit.training.world import World
+from toolkit.upstream.compiler import allow_tf32
 
 # These mean to Trainer what they mean in a recipe. The rest are carried out by our own callbacks.
 _PASSED_ON = {
@@ -58,6 +59,8 @@ def training_arguments(
     strategy: Strategy, micro_batch: int, passes: int, steps: int, scratch: str
 ) -> TrainingArguments:
     training, device = strategy.blueprint.recipe.training, strategy.world.device
+    if (tf32 := choose_tf32(training, device, bf16=strategy.bf16)) is not None:
+        allow_tf32(tf32)
     return OneDeviceArguments(
         **training.model_dump(include=_PASSED_ON),
         **strategy.arguments(micro_batch, passes),
@@ -67,7 +70,6 @@ def training_arguments(
         per_device_eval_batch_size=training.per_device_eval_batch_size or micro_batch,
         gradient_accumulation_steps=passes,
         use_cpu=device.type == "cpu",
-        tf32=choose_tf32(training, device, bf16=strategy.bf16),
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

@@ -33,6 +33,7 @@ def calm_libraries() -> None:
         logging.getLogger(name).addFilter(partial(_lacks, piece))
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(accelerate|deepspeed|torch\.distributed)\.")
     warnings.filterwarnings("ignore", message="OMP_NUM_THREADS/MKL_NUM_THREADS unset")
+    warnings.filterwarnings("ignore", message="Please use the new API settings to control TF32")
 
 
 def _lacks(piece: str, record: logging.LogRecord) -> bool:

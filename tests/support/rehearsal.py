@@ -12,15 +12,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 from tests.support.services import free_port
 
-_context = multiprocessing.get_context("forkserver")
+# Where there is a GPU, importing bitsandbytes starts CUDA, which a forked process can then no longer use.
+_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _context.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def _work(environment, log, recipe, overrides, stop_at_step, nodes, before):
-    import torch
-
     from toolkit.console import console
     from toolkit.errors import ToolkitError
     from toolkit.recipe.load import load_recipe

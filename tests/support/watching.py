@@ -35,6 +35,16 @@ def require_deterministic_kernels(rank):
     return [Check()]
 
 
+def require_groups_to_wait_777_seconds(rank):
+    class Check(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            groups = torch.distributed.distributed_c10d._world.pg_map
+            waits = [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
+            assert len([wait for wait in waits if wait != 777]) == 1, waits  # The saving thread's has its own.
+
+    return [Check()]
+
+
 def lose_sharding(rank):
     """As Accelerate does on a CPU: FSDP is asked for, and DDP is what runs."""
     Sharded.shard = lambda *_, **__: None

@@ -1,10 +1,14 @@
 """What only a GPU can show: its kernels, NCCL, and state that is really offloaded."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from tests.support.rehearsal import train_on
-from tests.support.runs import exported_weights, logged, pretrain_recipe, sft_recipe
+from tests.support.runs import exported_weights, logged, pretrain_recipe, sft_recipe, toolkit
+from tests.support.services import free_port
 from toolkit.runs.folder import RunFolder
 from toolkit.runs.status import read_status
 
@@ -60,3 +64,29 @@ def test_deterministic_mode_resumes_bit_for_bit(tmp_path):
     torch.testing.assert_close(
         exported_weights(tmp_path / "run"), exported_weights(tmp_path / "unbroken"), atol=0, rtol=0
     )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3"])
+def test_tasks_that_each_see_only_their_own_gpu_train_together(tmp_path, strategy):
+    recipe = pretrain_recipe(tmp_path)
+    step = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_NODEID": "0", "MASTER_PORT": str(free_port())}
+    step |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2"}
+
+    def task(rank, gpu):
+        place = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "CUDA_VISIBLE_DEVICES": gpu}
+        settings = [ON_GPU, f"parallel.strategy={strategy}", f"output_dir={tmp_path}/gpu"]
+        toolkit("train", recipe, *settings, env={**os.environ, **step, **place})
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(task, "01", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")))
+    train_on(1, recipe, tmp_path / "cpu")
+    assert logged(tmp_path / "gpu") == pytest.approx(logged(tmp_path / "cpu"), abs=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
+def test_sharding_leaves_packed_weights_as_they_are(tmp_path):
+    recipe, settings = sft_recipe(tmp_path, dtype=torch.bfloat16), [ON_GPU, "training.bf16=null"]
+    for strategy in ("ddp", "fsdp"):
+        train_on(2, recipe, tmp_path / strategy, *settings, "model.quantization=nf4", f"parallel.strategy={strategy}")
+    assert logged(tmp_path / "fsdp")[1] == pytest.approx(logged(tmp_path / "ddp")[1], abs=1e-5)

@@ -122,6 +122,16 @@ def test_qlora_learns_the_same_on_two_processes(tmp_path, kind, strategy):
     assert status.parameters_on_rank0 == status.parameters // (2 if strategy == "fsdp" else 1)
 
 
+def test_qlora_in_bf16_is_the_same_sharded_or_not(tmp_path):
+    recipe = sft_recipe(tmp_path, dtype=torch.bfloat16, attention_bias=True)
+    # One block has no adapter, and so nothing to train.
+    adapter = ["lora.target_modules=[q_proj, v_proj]", "lora.layers_to_transform=[1]"]
+    settings = [*adapter, "model.quantization=nf4", "training.bf16=true", "training.max_steps=3"]
+    for strategy in ("ddp", "fsdp"):
+        train_on(2, recipe, tmp_path / strategy, *settings, f"parallel.strategy={strategy}")
+    assert logged(tmp_path / "fsdp") == pytest.approx(logged(tmp_path / "ddp"), abs=1e-5)
+
+
 @full
 @pytest.mark.parametrize(
     ("setting", "strategy"),

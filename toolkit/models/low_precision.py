@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from toolkit.upstream.quantized import avoid_cpu_inference_kernel
+from toolkit.upstream.quantized import PACKED_TYPE, avoid_cpu_inference_kernel
 
 _FP8_ALIGNMENT = 16
 # LLM.int8() multiplies the features above this size in 16 bits.
@@ -24,8 +24,7 @@ def quantize_block(block: nn.Module, kind: str, dtype: torch.dtype) -> None:
 def _four_bit(weight: torch.Tensor, kind: str) -> nn.Module:
     from bitsandbytes.nn import Linear4bit, Params4bit
 
-    # Packed into the type that is computed in, so that FSDP's mixed precision finds nothing to cast.
-    packing = {"quant_type": kind, "quant_storage": weight.dtype}
+    packing = {"quant_type": kind, "quant_storage": PACKED_TYPE}
     layer = Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=weight.dtype, device="meta", **packing)
     layer.weight = Params4bit(weight, module=layer, **packing).to(weight.device)
     avoid_cpu_inference_kernel(layer)

@@ -29,6 +29,9 @@ def joined(placement: Placement, training: TrainingConfig) -> Iterator[World]:
     if placement.strategy == "single":
         yield World(device)
         return
+    if device.type == "cuda":
+        # DDP and DeepSpeed take this for the GPU's index, which is 0 where each task is shown only its own GPU.
+        os.environ["LOCAL_RANK"] = str(device.index)
     timeout = timedelta(seconds=training.ddp_timeout)
     # Offloaded state lives on the host, so a GPU run needs gloo as well.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -1,7 +1,12 @@
-"""DeepSpeed's internals: starting it without a compiler, and reading and writing its partitions."""
+"""DeepSpeed's internals: starting it without a compiler, and reading and writing its partitions.
+
+They need a running engine, so their tests are the ZeRO cases of tests/training/test_strategies.py, test_joining.py
+and checkpoint/test_state.py.
+"""
 
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
@@ -9,14 +14,17 @@ import torch
 from torch import nn
 
 
-def start_deepspeed(device: torch.device) -> ModuleType:
+def start_deepspeed(device: torch.device, timeout: timedelta) -> ModuleType:
     if device.type == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"  # Read on import; a GPU in sight would win otherwise.
     import deepspeed
 
-    # On a CPU it would compile a shared-memory all-reduce for minutes, which training never calls.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It would compile a shared-memory all-reduce for minutes, which training never calls. Only on a CPU, since
+    # reading this table tries every extension's compiler, and a GPU node without nvcc gets a warning for each.
+    if device.type == "cpu":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+    deepspeed.utils.groups._clone_world_group().set_timeout(timeout)  # The group that its engine will use.
     return deepspeed
 
 

@@ -12,6 +12,7 @@ from transformers import Trainer
 
 from toolkit.models.tensor_parallel import split_block
 from toolkit.training.strategies.strategy import Arrangement, Strategy
+from toolkit.upstream.fsdp import avoid_averaging_over_one_rank
 from toolkit.upstream.trainer import keep_accelerate_from_wrapping
 
 
@@ -22,22 +23,29 @@ class Sharded(Strategy):
     def _mesh(self) -> DeviceMesh:
         replicas, world = self.placement.replicas, self.world
         shape = (replicas, world.data_size // replicas, world.tensor_size)
-        return init_device_mesh(world.device.type, shape, mesh_dim_names=("replica", "shard", "tensor"))
+        mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replica", "shard", "tensor"))
+        for group in mesh.get_all_groups():
+            group.set_timeout(self.timeout)
+        return mesh
 
     def shard(self, part: nn.Module, *, is_root: bool) -> None:
         if self.world.tensor_size > 1 and not is_root:
             split_block(part, self.blueprint.config, self._mesh["tensor"])
         offload = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda")
+        # A cast would destroy packed 4-bit weights. Autocast still computes in bf16.
+        casts = self.bf16 and not self.blueprint.recipe.model.quantization
         fully_shard(
             part,
             mesh=self._mesh["replica", "shard"] if self.placement.replicas > 1 else self._mesh["shard"],
             # The root too, or after an evaluation its parameters would be the gathered copies.
             reshard_after_forward=True,
             mp_policy=MixedPrecisionPolicy(
-                param_dtype=torch.bfloat16 if self.bf16 else None, reduce_dtype=torch.float32, cast_forward_inputs=False
+                param_dtype=torch.bfloat16 if casts else None, reduce_dtype=torch.float32, cast_forward_inputs=False
             ),
             offload_policy=offload if self.placement.parallel.offload else OffloadPolicy(),
         )
+        if self.placement.replicas > 1 and self._mesh["shard"].size() == 1:
+            avoid_averaging_over_one_rank(part)
         if is_root:
             keep_accelerate_from_wrapping(part)
 

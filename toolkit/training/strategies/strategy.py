@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from torch import nn
@@ -29,6 +30,11 @@ class Strategy(ABC):
     world: World
     blueprint: Blueprint
     bf16: bool
+
+    @property
+    def timeout(self) -> timedelta:
+        """For the process groups that a strategy adds, which do not inherit it."""
+        return timedelta(seconds=self.blueprint.recipe.training.ddp_timeout)
 
     @abstractmethod
     def shard(self, part: nn.Module, *, is_root: bool) -> None:

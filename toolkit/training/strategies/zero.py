@@ -39,7 +39,7 @@ class Zero(Strategy):
         }
 
     def shard(self, part: nn.Module, *, is_root: bool) -> None:
-        deepspeed = start_deepspeed(self.world.device)
+        deepspeed = start_deepspeed(self.world.device, self.timeout)
         if self.placement.strategy == "zero3":
             for parameter in part.parameters():
                 parameter.data = parameter.data.to(torch.bfloat16 if self.bf16 else torch.float32)

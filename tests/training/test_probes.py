@@ -1,4 +1,6 @@
 import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from tests.support.runs import logged, pretrain_recipe, train_here
 from toolkit.errors import InputError
@@ -45,3 +47,17 @@ def test_rounding_in_bf16_is_not_taken_for_a_leak(tmp_path, name):
 def test_a_model_that_fails_on_its_first_tokens_is_explained(tmp_path):
     with pytest.raises(InputError, match=r"fails on its first tokens(.|\n)*pad_token_id"):
         train_here(pretrain_recipe(tmp_path), *architecture("roberta", f"{TINY}, is_decoder: true"))
+
+
+@pytest.mark.parametrize("repeats", [True, False], ids=["by the place in the pass", "anew in each pass"])
+def test_rounding_that_differs_between_equal_rows_is_not_taken_for_a_leak(tmp_path, repeats):
+    """A stand-in for a ring all-reduce in bf16, and for kernels that add in no fixed order."""
+    draw = torch.Generator()
+
+    def jitter(module, inputs, output):
+        if isinstance(module, LlamaDecoderLayer):
+            output = output * (1 + 0.02 * torch.randn(output.shape, generator=draw.manual_seed(0) if repeats else draw))
+        return output
+
+    with torch.nn.modules.module.register_module_forward_hook(jitter):
+        assert len(logged(train_here(pretrain_recipe(tmp_path, "llama"), ISOLATED))) == 8

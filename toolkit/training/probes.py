@@ -8,9 +8,11 @@ from toolkit.models.blueprint import Blueprint
 from toolkit.runs.patience import describe
 from toolkit.training.loss import NextTokenLoss
 
-# A difference counts when it is this share of the one that real dependence makes; rounding stays far below it.
+# A difference counts when it is this share of the one that real dependence makes.
 _LEAK = 0.02
 _SHIFT = 0.3
+# It must also be this many times that between two equal passes, since some GPU kernels add in no fixed order.
+_NOISE = 3
 
 
 @torch.no_grad()
@@ -39,17 +41,23 @@ def check_attention(model: nn.Module, loss: NextTokenLoss, blueprint: Blueprint,
         return logits.view(len(rows), 2, -1)
 
     model.eval()
-    ba, bc, ab, cb = halves((b, a), (b, c), (a, b), (c, b))
-    influence = _distance(ab[1], cb[1])
-    if _distance(ba[0], bc[0]) > _LEAK * influence:
+    # Rounding may depend on a row's place in its pass, as in a ring all-reduce, and with 8 bits on the other rows.
+    # So the rows that are compared have the same place, in passes that hold the same rows.
+    ba, _, ab, _ = halves((b, a), (b, c), (a, b), (c, b))
+    bc, _, cb, _ = halves((b, c), (b, a), (c, b), (a, b))
+    again, *_ = halves((b, a), (b, c), (a, b), (c, b))
+    tolerance = max(_LEAK * _distance(ab[1], cb[1]), _NOISE * _distance(ba[0], again[0]))
+    if _distance(ba[0], bc[0]) > tolerance:
         raise InputError(
             "model",
             "this model sees the tokens that it is asked to predict.",
             "Choose a decoder-only model; an encoder such as BERT needs model.config.is_decoder: true.",
         )
     if recipe.data.packing and (recipe.task == "sft" or recipe.data.isolate_documents):
-        after_a, after_c, alone = halves((a, b), (c, b), (b, a), positions=[restarting, restarting, running])
-        leaks = _distance(after_a[1], after_c[1]) > _LEAK * influence
+        positions = [restarting, restarting, running]
+        after_a, _, alone = halves((a, b), (c, b), (b, a), positions=positions)
+        after_c, *_ = halves((c, b), (a, b), (b, a), positions=positions)
+        leaks = _distance(after_a[1], after_c[1]) > tolerance
         if leaks or _distance(after_a[1], alone[0]) > _SHIFT * _distance(ab[1], ba[0]):
             raise InputError(
                 "data.packing",
@@ -58,5 +66,5 @@ def check_attention(model: nn.Module, loss: NextTokenLoss, blueprint: Blueprint,
             )
 
 
-def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    return torch.dist(first.float(), second.float())
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    return float(torch.dist(first.float(), second.float()))

@@ -2,8 +2,11 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from tests.support.runs import sft_recipe, train_here
+from tests.support.runs import pretrain_recipe, sft_recipe, train_here
 from toolkit.errors import RunError
+from toolkit.recipe.load import load_recipe
+from toolkit.training.memory import explaining_memory
+from toolkit.training.placement import Placement
 
 
 class Greedy(TrainerCallback):
@@ -18,3 +21,18 @@ def test_out_of_memory_names_the_settings_that_would_help(tmp_path):
     assert "training.per_device_train_batch_size=4" in remedy
     assert "model.quantization=nf4" in remedy
     assert "activation_checkpointing" not in remedy
+
+
+@pytest.mark.parametrize(
+    ("message", "raised"),
+    [
+        ("CUDA error: out of memory", RunError),
+        ("NCCL error in: NCCLUtils.cpp, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'", RunError),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", RunError),
+        ("CUDA error: device-side assert triggered", RuntimeError),
+    ],
+)
+def test_memory_that_runs_out_outside_torchs_allocator_is_explained_too(tmp_path, message, raised):
+    recipe = load_recipe(pretrain_recipe(tmp_path), [])
+    with pytest.raises(raised), explaining_memory(recipe, Placement(recipe.parallel), 1):
+        raise RuntimeError(message)

@@ -10,14 +10,17 @@ from toolkit.recipe.schema import Recipe
 from toolkit.runs.patience import describe
 from toolkit.training.placement import Placement
 
+# Only torch's GPU allocator has an error of its own. The CPU's, the driver, NCCL and cuBLAS raise a RuntimeError.
+_SIGNS = ("DefaultCPUAllocator", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
 
 @contextmanager
 def explaining_memory(recipe: Recipe, placement: Placement, micro_batch: int) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # On a CPU torch raises a plain RuntimeError.
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "DefaultCPUAllocator" not in str(error):
+        is_named = any(sign in str(error) for sign in _SIGNS)
+        if not (is_named or isinstance(error, torch.OutOfMemoryError | MemoryError)):
             raise
         settings = "".join(f"\n    {line}" for line in _savings(recipe, placement, micro_batch))
         cause = f"out of memory: {describe(error)}"

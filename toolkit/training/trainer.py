@@ -61,7 +61,11 @@ class RecipeTrainer(SteppingTrainer):
             return [], None
         labels, tokens = map(int, self._world.total([share.labels, share.tokens]))
         self._meter.begin_step(labels, tokens)
-        return share.micro_batches, labels
+        return [self._on_device(batch) for batch in share.micro_batches], labels
+
+    def _on_device(self, batch: Batch) -> Batch:
+        """Trainer's own copy would make the host wait for the device, however the batch is pinned."""
+        return {key: tensor.to(self._world.device, non_blocking=True) for key, tensor in batch.items()}
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *, num_items_in_batch: int) -> torch.Tensor:
         summed = self.loss(model, inputs)
@@ -93,8 +97,7 @@ class RecipeTrainer(SteppingTrainer):
             for start in range(0, len(self._validation), rows_per_pass):
                 indices = range(start, min(start + rows_per_pass, len(self._validation)))
                 share = split.share([self._validation[index] for index in indices])
-                batch = {key: tensor.to(world.device) for key, tensor in share.micro_batches[0].items()}
-                summed += self.loss(self.model_wrapped, batch)
+                summed += self.loss(self.model_wrapped, self._on_device(share.micro_batches[0]))
                 labels += share.labels
             total_loss, total_labels = world.total([summed.item(), labels])
         check_finite(total_loss, "validation loss", self.state.global_step)

@@ -40,6 +40,7 @@ def test_a_wrong_model_from_scratch_is_refused(tmp_path, overrides, expected):
     [
         (["lora.target_modules=[q_proj, v_prj]"], "`v_prj` matches nothing in the model.\n  Did you mean `v_proj`?"),
         (["lora.target_modules=q_proj"], "Write a list: [q_proj]."),
+        (["lora.target_modules=q_proj,v_proj"], "Write a list: [q_proj, v_proj]."),
         (["lora.target_modules=.*nothing"], "This model's layers are down_proj"),
         (["lora.target_modules=a("], "lora.target_modules"),
         (["lora.target_modules=[mlp]"], "lora.target_modules"),

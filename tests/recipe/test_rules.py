@@ -2,6 +2,7 @@ from functools import reduce
 
 import pytest
 
+from toolkit.errors import InputError
 from toolkit.recipe.load import RECIPE_DIALECT
 from toolkit.recipe.needs import ALTERNATIVES, needs
 from toolkit.recipe.tree import split_key
@@ -101,3 +102,8 @@ def test_the_tables_name_keys_of_the_schema():
     keys = [key for need in needs() for key in (*need.keys, *need.on)]
     keys += [key for first, second, belongings in ALTERNATIVES for key in (first, second, *belongings)]
     assert [key for key in keys if not RECIPE_DIALECT.shape.at(split_key(key))] == []
+
+
+def test_a_percentage_is_not_taken_for_a_file(load):
+    with pytest.raises(InputError, match=r"Write 0\.1\."):
+        load("data.validation=10%")

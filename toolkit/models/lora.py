@@ -65,8 +65,9 @@ def _check_names(model: nn.Module, lora: LoraConfig) -> None:
     layers = _layer_names(model)
     for key in ("target_modules", "exclude_modules", "modules_to_save"):
         names = getattr(lora, key)
-        if isinstance(names, str) and names in layers:
-            raise InputError(f"lora.{key}", "a string is read as a regular expression.", f"Write a list: [{names}].")
+        if isinstance(names, str) and set(listed := names.replace(",", " ").split()) <= set(layers):
+            remedy = f"Write a list: [{', '.join(listed)}]."
+            raise InputError(f"lora.{key}", "a string is read as a regular expression.", remedy)
         for name in names if isinstance(names, list) else ():
             if not any(module.endswith(f".{name}") for module in modules):
                 remedy = suggestion(name, layers) + _choices(layers)

@@ -3,6 +3,7 @@
 Rules read the merged tree and not a `Recipe`, so that they also run while other keys are still wrong.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -32,7 +33,7 @@ def check_rules(root: Node, findings: Findings) -> None:
         return root.get(key)
 
     check_needs(root, findings)
-    for rule in (_model, _tokenizer, _lora, _mixture, _validation_weights, _warmup, _schedule_keys, _schedule_floor):
+    for rule in (_model, _tokenizer, _lora, _mixture, _validation, _warmup, _schedule_keys, _schedule_floor):
         with suppress(_InDoubtError):
             for key, cause, remedy in rule(stated):
                 findings.add(root.locate(split_key(key)), cause, remedy, doubts=split_key(key))
@@ -90,11 +91,13 @@ def _mixture(stated: Stated) -> Complaints:
         )
 
 
-def _validation_weights(stated: Stated) -> Complaints:
+def _validation(stated: Stated) -> Complaints:
     sources = stated("data.validation")
     for index, source in enumerate(sources if isinstance(sources, list) else []):
         if "weight" in source:
             yield f"data.validation[{index}].weight", "Validation reads each source once.", "Remove the weight."
+        if percent := re.fullmatch(r"(\d+(?:\.\d+)?) *%", str(source.get("path"))):
+            yield "data.validation", "A share is written as a fraction.", f"Write {float(percent[1]) / 100:g}."
 
 
 def _warmup(stated: Stated) -> Complaints:

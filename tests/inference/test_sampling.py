@@ -71,3 +71,12 @@ def test_an_adapter_answers_in_the_template_that_it_was_trained_with_and_stops(t
     (tmp_path / "chats.jsonl").write_text('{"prompt": "Say it", "completion": "the object"}\n' * 40)
     run = train_here(recipe, "data.validation=null", "training.max_steps=40", "training.learning_rate=1e-2")
     assert sample(run, "Say it", chat=True, temperature=0) == "the object\n"
+
+
+def test_a_finished_run_does_not_fail_for_want_of_memory_for_its_samples(tmp_path, monkeypatch, capsys):
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("toolkit.workflows.sample.load_for_inference", too_large)
+    train_here(pretrain_recipe(tmp_path), "samples.prompts=[The]")
+    assert "there are no samples" in capsys.readouterr().err

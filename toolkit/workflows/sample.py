@@ -1,11 +1,14 @@
 """Generating from a trained model."""
 
+import gc
 from collections.abc import Sequence
 
 import torch
 
+from toolkit.console import say, warn
 from toolkit.inference.loading import load_for_inference, load_saved_tokenizer
 from toolkit.inference.sampling import Sampling, encode_prompt, generate, usable_context
+from toolkit.recipe.schema import Recipe
 from toolkit.training.hardware import choose_device, has_native_bf16
 
 
@@ -25,3 +28,18 @@ def print_samples(
             print(f"> {prompt}", flush=True)
         generate(model, tokenizer, ids, how, lambda piece: print(piece, end="", flush=True))
         print()
+
+
+def print_recipe_samples(recipe: Recipe) -> None:
+    """Those of a run that has just finished, which stays finished even if its whole model does not fit one device."""
+    if recipe.samples is None:
+        return
+    gc.collect()  # The trainer's parts refer to each other, and still hold the device's memory.
+    samples, use_cpu = recipe.samples, recipe.training.use_cpu
+    how = Sampling(samples.max_new_tokens, samples.temperature, samples.top_k, seed=recipe.training.seed)
+    say("Sample:" if len(samples.prompts) == 1 else "Samples:")
+    try:
+        chat = recipe.task == "sft"
+        print_samples(recipe.output_dir, samples.prompts, how, chat=chat, use_cpu=use_cpu, show_question=True)
+    except torch.OutOfMemoryError:
+        warn("The model does not fit this device, so there are no samples. Run `toolkit sample` on a larger one.")

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from transformers import TrainerCallback
 
 from toolkit.console import say
-from toolkit.inference.sampling import Sampling
 from toolkit.recipe.schema import Recipe
 from toolkit.release.export import export_result
 from toolkit.runs.access import check_writable
@@ -26,7 +25,7 @@ from toolkit.training.placement import Placement
 from toolkit.training.session import Outcome, Run, fit
 from toolkit.training.strategies import choose_strategy
 from toolkit.workflows.prepare import Preparation, prepare_run
-from toolkit.workflows.sample import print_samples
+from toolkit.workflows.sample import print_recipe_samples
 
 
 def train(
@@ -64,7 +63,7 @@ def train(
         if writer:
             _conclude(writer, outcome, preparation)
     if is_main and outcome.paused_because is None:
-        _show_samples(recipe)
+        print_recipe_samples(recipe)
 
 
 def _facts(recipe: Recipe, preparation: Preparation, bf16: bool) -> dict[str, object]:
@@ -100,11 +99,3 @@ def _conclude(writer: RunWriter, outcome: Outcome, preparation: Preparation) -> 
     writer.end("finished", reason, model_step=step)
     ending = f"Finished early at step {progress.step:,}: {reason}." if reason else "Finished."
     say(f"{ending} The model of step {step:,} is in {writer.folder.location}/{MODEL}.")
-
-
-def _show_samples(recipe: Recipe) -> None:
-    if samples := recipe.samples:
-        how = Sampling(samples.max_new_tokens, samples.temperature, samples.top_k, seed=recipe.training.seed)
-        chat, use_cpu = recipe.task == "sft", recipe.training.use_cpu
-        say("Sample:" if len(samples.prompts) == 1 else "Samples:")
-        print_samples(recipe.output_dir, samples.prompts, how, chat=chat, use_cpu=use_cpu, show_question=True)

@@ -37,6 +37,12 @@ PHASES = {
 }
 
 
+def _profile_buckets(function):
+    """A local run has no such thread, and an idle one would only blur the counts."""
+    if any(thread.name == "fsspecIO" for thread in threading.enumerate()):
+        get_loop().call_soon_threadsafe(sys.setprofile, function)
+
+
 def _follow(phase, on_call, on_end):
     """Has `on_call(occurrence, calls)` run at each call within the phase, and `on_end` likewise before it returns."""
     owner, name = PHASES[phase]
@@ -52,13 +58,13 @@ def _follow(phase, on_call, on_end):
                 on_call(seen["occurrences"], seen["calls"])
 
         outer = sys.getprofile()
-        get_loop().call_soon_threadsafe(sys.setprofile, count)
+        _profile_buckets(count)
         sys.setprofile(count)
         try:
             return original(*arguments, **options)
         finally:
             sys.setprofile(outer)
-            get_loop().call_soon_threadsafe(sys.setprofile, None)
+            _profile_buckets(None)
             on_end(seen["occurrences"], seen["calls"])
 
     setattr(owner, name, followed)
@@ -95,7 +101,10 @@ class Kill:
     call: int
 
     def __call__(self, rank):
+        dying = threading.Lock()
+
         def die(where):
+            dying.acquire()  # Two threads may get here, and there is one kill.
             with self.notes.open("a") as notes:
                 notes.write(f"{where}\n")
             os.kill(os.getpid(), signal.SIGKILL)

@@ -40,3 +40,10 @@ def test_a_precision_that_the_gpu_lacks_is_refused(gpu_of, capability, setting):
     gpu_of(capability)
     with pytest.raises(InputError, match=rf"training\.{setting}: This GPU has no"):
         hardware.check_hardware(TrainingConfig(**{setting: True}), 0)
+
+
+def test_a_paged_optimizer_needs_a_gpu_unless_the_cpu_is_asked_for_as_a_rehearsal(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    hardware.check_hardware(TrainingConfig(optim="paged_adamw_8bit", use_cpu=True), 0)
+    with pytest.raises(InputError, match="Use adamw_8bit"):
+        hardware.check_hardware(TrainingConfig(optim="paged_adamw_8bit"), 0)

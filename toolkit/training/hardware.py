@@ -46,12 +46,14 @@ def _choose_bf16(training: TrainingConfig, device: torch.device) -> bool:
 
 
 def check_hardware(training: TrainingConfig, local_rank: int) -> bool:
-    """Refuse a precision that this process's device lacks, and return whether to compute in bf16."""
+    """Refuse what this process's device cannot do, and return whether to compute in bf16."""
     device = choose_device(use_cpu=training.use_cpu, local_rank=local_rank)
     if training.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise InputError(
             "training.fp8", f"{device_name(device)} has no FP8, which came with Ada and Hopper.", "Remove it."
         )
+    if training.optim.startswith("paged") and device.type == "cpu" and not training.use_cpu:
+        raise InputError("training.optim", "paging moves state off a GPU, and there is none.", "Use adamw_8bit.")
     choose_tf32(training, device, bf16=False)
     return _choose_bf16(training, device)
 

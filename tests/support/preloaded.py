@@ -1,5 +1,6 @@
 """What the server of tests/support/rehearsal.py imports before it forks."""
 
+import gc
 from importlib import import_module
 
 from toolkit.upstream.startup import calm_libraries
@@ -7,3 +8,4 @@ from toolkit.upstream.startup import calm_libraries
 calm_libraries()
 for module in ("toolkit.workflows.train", "transformers.models.llama.modeling_llama", "deepspeed", "bitsandbytes"):
     import_module(module)
+gc.freeze()  # As in runs.py.

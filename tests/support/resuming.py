@@ -1,6 +1,5 @@
 """What the tests of checkpoints share: a run with dropout, exact comparison, and ways to act in the middle of a run."""
 
-import gc
 import json
 import time
 from pathlib import Path
@@ -15,9 +14,6 @@ from toolkit.runs.status import read_status
 
 DROPOUT = [f"model.config.{key}_pdrop=0.1" for key in ("resid", "embd", "attn")]
 LOGGED = ("loss", "grad_norm", "learning_rate", "tokens", "eval_loss")
-
-# Accelerate collects garbage before it trains, and a walk over the imported libraries is most of a tiny run's time.
-gc.freeze()
 
 
 def assert_identical(run, expected):

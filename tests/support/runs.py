@@ -1,5 +1,6 @@
 """Tiny recipes, two ways to train them, and readers of what a run leaves."""
 
+import gc
 import json
 import random
 import subprocess
@@ -30,6 +31,9 @@ LLAMA = {
 }
 # fp32 on the CPU, with a line in the log for every step.
 TRAINING = {"max_steps": 8, "learning_rate": 1e-3, "logging_steps": 1, "bf16": False, "use_cpu": True}
+
+# Accelerate collects garbage before it trains, and a walk over the imported libraries is most of a tiny run's time.
+gc.freeze()
 
 
 def _write(folder, name, recipe):

@@ -1,6 +1,6 @@
 """Peak memory of each rank as a 1 GB Llama is sharded over more processes.
 
-    python benchmarks/memory.py [--layers 20] [--processes 1 2 4]
+    python benchmarks/memory.py [--layers 20] [--processes 1 2 4] [--cases fsdp:weights fsdp:scratch zero3:weights]
 
 Each figure is the highest resident set among the ranks, less what a process holds once its libraries are imported.
 It runs on the CPU, on Linux. The exit status is 1 if a peak does not fall with the number of processes.
@@ -22,7 +22,7 @@ from typing import Any
 from toolkit.upstream.startup import calm_libraries
 
 PHASES = ("loading", "training", "saving")
-CASES = (("fsdp", "weights"), ("fsdp", "scratch"), ("zero3", "weights"))
+CASES = ("fsdp:weights", "fsdp:scratch", "zero3:weights")
 
 
 def llama(layers: int) -> dict[str, int]:
@@ -113,6 +113,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=20)
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--work", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     calm_libraries()
@@ -125,7 +126,7 @@ def main() -> int:
         size = write_inputs(Path(scratch), options.layers)
         print(f"Peak of the fullest rank, in multiples of the model's {size / 1e9:.2f} GB")
         print(f"{'strategy':10}{'from':10}{'processes':>10}" + "".join(f"{phase:>10}" for phase in PHASES))
-        for strategy, start in CASES:
+        for strategy, start in (case.split(":") for case in options.cases):
             rows = [report(Path(scratch), strategy if n > 1 else "ddp", start, n, size) for n in options.processes]
             is_falling &= all(more < fewer for phase in zip(*rows, strict=True) for fewer, more in pairwise(phase))
     return 0 if is_falling else 1

@@ -35,3 +35,8 @@ pytest_plugins = ["tests.support.services"]
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TOOLKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Parallel workers must name the tests alike, and compressed bytes hold the time at which they were made."""
+    return argname if isinstance(val, bytes) else None

@@ -25,6 +25,8 @@ class Zero(Strategy):
         else:
             # By default up to a billion gathered values are kept for the backward pass: all of a small model.
             zero |= {"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
+            # As many are fetched ahead.
+            zero |= {"stage3_max_live_parameters": _BUCKET_VALUES, "stage3_prefetch_bucket_size": _BUCKET_VALUES}
         if self.placement.parallel.offload:
             parts = ("offload_optimizer", "offload_param") if stage == 3 else ("offload_optimizer",)
             zero |= {part: {"device": "cpu", "pin_memory": pin} for part in parts}

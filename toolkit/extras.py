@@ -4,7 +4,17 @@ from importlib.util import find_spec
 
 from toolkit.errors import InputError
 
-_MODULES = {"s3": "s3fs", "gcs": "gcsfs", "quant": "bitsandbytes", "deepspeed": "deepspeed", "fp8": "torchao"}
+_MODULES = {
+    "s3": "s3fs",
+    "gcs": "gcsfs",
+    "quant": "bitsandbytes",
+    "deepspeed": "deepspeed",
+    "fp8": "torchao",
+    "eval": "evaluate",
+    "tensorboard": "tensorboard",
+    "wandb": "wandb",
+    "tpu": "torch_xla",
+}
 
 
 def require_extra(extra: str, place: str) -> None:

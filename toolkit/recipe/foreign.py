@@ -37,13 +37,9 @@ ACCUMULATION = "training.gradient_accumulation_steps"
 _OFF, _ON, _NEVER = (False,), (True,), ()
 
 REFUSALS: dict[str, Refusal] = {
-    **dict.fromkeys(("export", "hub"), UNSUPPORTED),
     **_group(
         "training",
         UNSUPPORTED.cause,
-        report_to=("none", [], ["none"]),
-        run_name=_NEVER,
-        project=_NEVER,
         trackio_space_id=_NEVER,
         trackio_bucket_id=_NEVER,
         trackio_static_space_id=_NEVER,

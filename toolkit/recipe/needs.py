@@ -184,6 +184,21 @@ def needs() -> Iterator[Need]:
         "Remove it, or set `lora.layers_to_transform`.",
     )
     yield Need(
+        ("export.merge",),
+        ("lora",),
+        _is_set,
+        "There is no adapter to merge, so the result is a whole model anyway.",
+        "Remove it, or add a `lora` section.",
+        idle=(False,),
+    )
+    yield Need(
+        ("training.run_name", "training.project"),
+        ("training.report_to",),
+        lambda trackers: "wandb" in (trackers if isinstance(trackers, list) else [trackers]),
+        "Only Weights & Biases uses it.",
+        "Remove it, or set `training.report_to: wandb`.",
+    )
+    yield Need(
         ("samples.top_k",),
         ("samples.temperature",),
         lambda temperature: temperature != 0,

@@ -2,26 +2,15 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field
 
 from toolkit.recipe.data import DataConfig, TokenizerConfig
 from toolkit.recipe.model import LoraConfig, ModelConfig
 from toolkit.recipe.parallel import ParallelConfig
+from toolkit.recipe.release import ExportConfig, HubConfig
+from toolkit.recipe.samples import SamplesConfig
 from toolkit.recipe.section import Location, Section
 from toolkit.recipe.training import TrainingConfig
-
-
-class SamplesConfig(Section):
-    """Text for the trained model to continue, or to answer after `sft`, printed when the run ends."""
-
-    prompts: list[str] = Field(min_length=1)
-    """One sample is drawn for each."""
-    max_new_tokens: PositiveInt = 200
-    """The longest sample."""
-    temperature: NonNegativeFloat = 0.8
-    """0 always takes the likeliest token."""
-    top_k: PositiveInt | None = None
-    """Draw among this many of the likeliest tokens."""
 
 
 class Recipe(Section):
@@ -38,3 +27,5 @@ class Recipe(Section):
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     samples: SamplesConfig | None = None
+    export: ExportConfig | None = None
+    hub: HubConfig | None = None

@@ -20,6 +20,7 @@ Schedule = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+Tracker = Literal["tensorboard", "wandb"]
 Optimizer = Literal[
     "adamw_torch_fused",
     "adamw_torch",
@@ -105,6 +106,12 @@ class TrainingConfig(Section):
     """Log step 1 too."""
     disable_tqdm: bool = False
     """Print plain lines instead of a progress bar, as happens without a terminal."""
+    report_to: Tracker | Literal["none"] | list[Tracker | Literal["none"]] = "none"
+    """Trackers that get every line of `metrics.jsonl` too."""
+    run_name: str | None = None
+    """The run's name in Weights & Biases. The default is the last part of `output_dir`."""
+    project: str | None = None
+    """The project in Weights & Biases. The default is `$WANDB_PROJECT`, or else `toolkit`."""
 
     eval_strategy: Interval | None = None
     """When to measure the validation loss. By default: every `eval_steps` if given, and after the last step."""
@@ -129,6 +136,11 @@ class TrainingConfig(Section):
     """Save at each multiple of this step, and never remove those checkpoints."""
     save_total_limit: PositiveInt | None = None
     """How many of the newest checkpoints to keep, besides the best: all, or 2 when nothing says when to save."""
+
+    @property
+    def trackers(self) -> list[Tracker]:
+        names = self.report_to if isinstance(self.report_to, list) else [self.report_to]
+        return [name for name in dict.fromkeys(names) if name != "none"]
 
     @property
     def order_seed(self) -> int:

@@ -4,12 +4,16 @@ from toolkit.errors import InputError
 from toolkit.extras import require_extra
 from toolkit.recipe.schema import Recipe
 from toolkit.training.placement import Placement
+from toolkit.training.xla.rules import check_xla
 
 _TORCH_ADAMW = ("adamw_torch", "adamw_torch_fused")
 
 
 def check_combination(recipe: Recipe, placement: Placement) -> None:
     """Judged by the strategy that is asked for, so that a rehearsal in one process finds what the cluster would."""
+    if placement.chips:
+        check_xla(recipe, placement)
+        return
     _check_mesh(placement)
     _check_optimizer(recipe, placement)
     _check_quantization(recipe, placement)
@@ -47,6 +51,11 @@ def _check_optimizer(recipe: Recipe, placement: Placement) -> None:
     name, parallel = recipe.training.optim, placement.parallel
     if "8bit" in name:
         require_extra("quant", "training.optim")
+    if name == "muon":
+        if parallel.strategy.startswith("zero") or parallel.offload:
+            cause = "Muon needs whole matrices on the device, which neither ZeRO nor parallel.offload keeps."
+            raise InputError("training.optim", cause, "Use ddp, fsdp or hsdp without offloading, or use AdamW.")
+        return
     is_sharded = parallel.strategy != "ddp" or parallel.tensor > 1
     if is_sharded and name not in _TORCH_ADAMW:
         raise InputError(

@@ -8,6 +8,7 @@ import torch
 from toolkit.console import warn
 from toolkit.errors import InputError
 from toolkit.recipe.training import TrainingConfig
+from toolkit.training.xla.choice import xla_backend
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
@@ -27,6 +28,10 @@ def _cpu_field(name: str) -> str:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "xla":
+        from toolkit.training.xla.hosts import chip_name
+
+        return chip_name()
     return _cpu_field("model name") or platform.machine()
 
 
@@ -47,6 +52,8 @@ def _choose_bf16(training: TrainingConfig, device: torch.device) -> bool:
 
 def check_hardware(training: TrainingConfig, local_rank: int) -> bool:
     """Refuse what this process's device cannot do, and return whether to compute in bf16."""
+    if backend := xla_backend(training):
+        return backend == "TPU" if training.bf16 is None else training.bf16
     device = choose_device(use_cpu=training.use_cpu, local_rank=local_rank)
     if training.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise InputError(

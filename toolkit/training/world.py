@@ -21,6 +21,8 @@ class World:
     tensor_size: int = 1
     """How many neighbouring ranks share each layer, and so are given the same rows."""
     group: dist.ProcessGroup | None = None
+    lanes: int = 1
+    """Among how many of its own devices a rank divides its rows, which is more than one only under XLA."""
 
     @property
     def is_main(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from toolkit.errors import RunError
+from toolkit.training.monitoring.timing import Stopwatch
 from toolkit.training.world import World
 
 _MOST_UNSETTLED_STEPS = 10
@@ -19,6 +20,8 @@ _MOST_UNSETTLED_STEPS = 10
 class Progress:
     step: int = 0
     tokens: int = 0
+    seconds: float = 0.0
+    """Spent from the first step on, over all launches, without the work that a crash has undone."""
     loss_since_log: float = 0.0
     labels_since_log: int = 0
     best_step: int | None = None
@@ -31,28 +34,29 @@ class Meter:
     """Adds steps to `progress`. Losses stay on the device for a few steps, as reading one makes the host wait."""
 
     def __init__(self, progress: Progress, world: World) -> None:
-        self._progress = progress
+        self.progress = progress
+        self.stopwatch = Stopwatch(world)
         self._world = world
         self._losses: list[torch.Tensor] = []
-        self._unsettled: list[torch.Tensor] = []
+        self._unsettled: list[tuple[list[torch.Tensor], torch.Tensor | float]] = []
         self._grad_norm = math.nan
         self._tokens_timed = 0
-        self._timed_since = time.perf_counter()
+        self._timed_since = self._settled_at = time.perf_counter()
 
     def begin_step(self, labels: int, tokens: int) -> None:
-        self._progress.labels_since_log += labels
-        self._progress.tokens += tokens
+        self.progress.labels_since_log += labels
+        self.progress.tokens += tokens
         self._tokens_timed += tokens
+        self.stopwatch.begin_step()
 
     def add_loss(self, summed_loss: torch.Tensor) -> None:
         self._losses.append(summed_loss.detach())
+        self.stopwatch.end_forward()
 
     def end_step(self, grad_norm: torch.Tensor | float) -> None:
-        loss = torch.stack(self._losses).double().sum()
-        self._losses.clear()
-        norm = grad_norm.full_tensor() if isinstance(grad_norm, DTensor) else torch.as_tensor(grad_norm)
-        self._unsettled.append(torch.stack([loss, norm.to(loss)]))
-        self._progress.step += 1
+        self._unsettled.append((self._losses, grad_norm.full_tensor() if isinstance(grad_norm, DTensor) else grad_norm))
+        self._losses = []
+        self.progress.step += 1
         if len(self._unsettled) >= _MOST_UNSETTLED_STEPS:
             self.settle()
 
@@ -60,24 +64,31 @@ class Meter:
         """Bring `progress` up to date, and stop the run if any step has diverged."""
         if not self._unsettled:
             return
-        losses, norms = torch.stack(self._unsettled).T.tolist()
+        # Added up on the host, since under XLA each new operation on the device is a compilation.
+        losses = [sum(map(float, passes)) for passes, _ in self._unsettled]
+        norms = [float(norm) for _, norm in self._unsettled]
         self._unsettled.clear()
-        first = self._progress.step - len(losses) + 1
+        self.stopwatch.settle()
+        now = time.perf_counter()
+        self.progress.seconds += now - self._settled_at
+        self._settled_at = now
+        first = self.progress.step - len(losses) + 1
         for step, (loss, norm) in enumerate(zip(self._world.total(losses), norms, strict=True), first):
             check_finite(loss, "loss", step)
             check_finite(norm, "gradient of the loss", step)
-            self._progress.loss_since_log += loss
+            self.progress.loss_since_log += loss
         self._grad_norm = norms[-1]
 
     def report(self) -> dict[str, float]:
         """The figures since the last report."""
         self.settle()
-        progress = self._progress
+        progress = self.progress
         figures = {
             "loss": progress.loss_since_log / progress.labels_since_log,
             "grad_norm": self._grad_norm,
             "tokens": progress.tokens,
             "tokens_per_second": round(self._tokens_timed / (time.perf_counter() - self._timed_since), 1),
+            "elapsed_seconds": round(progress.seconds, 3),
         }
         progress.loss_since_log, progress.labels_since_log = 0.0, 0
         self.restart_clock()
@@ -91,7 +102,8 @@ class Meter:
         self._timed_since += time.perf_counter() - start
 
     def restart_clock(self) -> None:
-        self._tokens_timed, self._timed_since = 0, time.perf_counter()
+        self._tokens_timed = 0
+        self._timed_since = self._settled_at = time.perf_counter()
 
 
 def check_finite(value: float, what: str, step: int) -> None:

@@ -19,7 +19,7 @@ class Display(TrainerCallback):
             MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False),
             console=console,
-            disable=plain or not console.is_terminal,
+            disable=plain or not console.is_interactive,
             refresh_per_second=2,
             redirect_stdout=False,
         )
@@ -51,6 +51,8 @@ class Display(TrainerCallback):
             say(f"{step}  validation loss {logs['eval_loss']:.4f}")
             return
         self._figures = f"loss {logs['loss']:.4f}  {logs['tokens_per_second']:,.0f} tokens/s"
+        if "mfu" in logs:
+            self._figures += f"  {logs['mfu']:.0%} MFU"
         self._bar.update(self._task, description=self._describe(state))
         if self._bar.disable:
             say(f"{step}  {self._describe(state)}")

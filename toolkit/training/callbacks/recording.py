@@ -25,7 +25,7 @@ class Recording(TrainerCallback):
         self._writer.advance(state.global_step)
 
     def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
     ) -> None:
         epoch = {"epoch": round(state.epoch, 4)} if state.epoch else {}
         self._writer.log({"step": state.global_step, **logs, **epoch})

@@ -1,0 +1,114 @@
+"""A GPU's own figures, from NVML."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pynvml
+
+SAMPLE_SECONDS = 1.0
+# Reaching the power limit is left out: it is what a busy GPU does.
+_THROTTLED = (
+    pynvml.nvmlClocksEventReasonHwSlowdown
+    | pynvml.nvmlClocksEventReasonSwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
+)
+
+
+def _either(*readers: Callable[[], int]) -> int:
+    """NVML has renamed some functions, and a driver may know only the old name or only the new."""
+    with suppress(pynvml.NVMLError):
+        return readers[0]()
+    return readers[1]()
+
+
+def _temperature(gpu: Any) -> int:
+    return _either(
+        lambda: pynvml.nvmlDeviceGetTemperatureV(gpu, pynvml.NVML_TEMPERATURE_GPU),
+        lambda: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
+    )
+
+
+def _is_throttled(gpu: Any) -> bool:
+    reasons = _either(
+        lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu),
+        lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu),
+    )
+    return bool(reasons & _THROTTLED)
+
+
+_READERS: dict[str, Callable[[Any], float]] = {
+    "utilization_percent": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+    "power_watts": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    "temperature_celsius": _temperature,
+    "sm_clock_mhz": lambda gpu: pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM),
+    "memory_clock_mhz": lambda gpu: pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_MEM),
+    "memory_used_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used,
+    "throttled_percent": lambda gpu: 100 * _is_throttled(gpu),
+}
+
+
+def count_installed() -> int:
+    """The GPUs that the driver sees, whether or not torch can use them."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            return pynvml.nvmlDeviceGetCount()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return 0
+
+
+class GpuSampler:
+    """Samples in a thread: at a log the GPU has just run dry, and a call to the driver may take milliseconds."""
+
+    def __init__(self, uuid: str) -> None:
+        """By UUID, since CUDA numbers the devices in its own order and only those that are visible."""
+        pynvml.nvmlInit()
+        try:
+            self._gpu = self._find(uuid)
+        except pynvml.NVMLError:
+            pynvml.nvmlShutdown()
+            raise
+        self.index: int | None = None
+        """As `nvidia-smi` shows it. A MIG instance has none."""
+        with suppress(pynvml.NVMLError):
+            self.index = pynvml.nvmlDeviceGetIndex(self._gpu)
+        self._sums: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gpu-sampler", daemon=True)
+        self._thread.start()
+
+    @staticmethod
+    def _find(uuid: str) -> Any:
+        """torch gives a UUID without the prefix that NVML wants."""
+        bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+        with suppress(pynvml.NVMLError):
+            return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{bare}")
+        return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{bare}")
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            for name, read in _READERS.items():
+                with suppress(pynvml.NVMLError):  # Not every GPU, driver or container gives every figure.
+                    value = read(self._gpu)
+                    total, count = self._sums[name]
+                    self._sums[name] = total + value, count + 1
+            self._closed.wait(SAMPLE_SECONDS)
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+    def means(self) -> dict[str, int]:
+        """Of the samples since `clear`."""
+        return {name: round(total / count) for name, (total, count) in self._sums.copy().items() if count}
+
+    def clear(self) -> None:
+        self._sums.clear()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(SAMPLE_SECONDS)  # A driver that has lost its GPU may never answer.

@@ -1,0 +1,121 @@
+"""Shell text that runs a command in a site's environment: modules, variables, container and Python."""
+
+import shlex
+from collections.abc import Sequence
+from textwrap import indent
+
+from toolkit.launch.slurm.words import word
+from toolkit.recipe.site import Container, Site
+from toolkit.recipe.site_values import variables_in
+
+PYTHON = "python3"
+"""The interpreter's name in every kind of environment."""
+
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
+# These steer what starts the container, so they are set outside it.
+_HOST_PREFIXES = ("APPTAINER", "SINGULARITY", "DOCKER_", "ENROOT_", "SLURM_", "SRUN_")
+# Docker alone starts with an empty environment. Values are passed by name, so that none is on a command line.
+_DOCKER_PREFIXES = "SLURM|SLURMD|TOOLKIT|MASTER|NCCL|GLOO|OMP|TORCH|PYTORCH|HF|WANDB|MLFLOW|AWS|GOOGLE"
+_DOCKER_NAMES = ("HOME", "USER", "TERM", "WORK", "SCRATCH", "https?_proxy", "no_proxy")
+_LOAD_MODULE_COMMAND = """\
+# Only a login shell has `module`, and its profile may replace PATH.
+type module &>/dev/null || { before=$PATH; source /etc/profile; PATH=$before:$PATH; }"""
+
+
+def site_command(
+    site: Site,
+    command: Sequence[str],
+    *,
+    srun: Sequence[str] | None = None,
+    offline: bool = False,
+    gpus: bool = False,
+) -> list[str]:
+    """The argv that runs `command` on this host, or through srun with the options in `srun`. Pyxis needs srun."""
+    options = None if srun is None else [shlex.quote(option) for option in srun]
+    run = run_in(site, '"$@"', srun=options, offline=offline, gpus=gpus)
+    script = f"{set_up(site, offline=offline)}\nexec {run}"
+    return ["bash", "-c", script, "toolkit", *command]
+
+
+def set_up(site: Site, *, offline: bool) -> str:
+    """What comes before `run_in`, on the host. A line that fails ends the script."""
+    lines = []
+    if site.modules:
+        lines += [_LOAD_MODULE_COMMAND, "module purge"]
+        lines += [f"module load {shlex.quote(name)} || exit" for name in site.modules]
+    lines += _exports({name: text for name, text in site.env.items() if name.startswith(_HOST_PREFIXES)})
+    if site.container is None:
+        lines += _python_environment(site, offline)
+    else:
+        lines.append(f"binds=({' '.join(_binds(site.container))})")
+    return "\n".join(lines)
+
+
+def run_in(site: Site, command: str, *, srun: Sequence[str] | None = None, offline: bool, gpus: bool) -> str:
+    """One shell command. `command` and the options in `srun` are shell text already."""
+    parts = [] if srun is None else [" ".join(["srun", *srun])]
+    runner = "uv run --no-sync " if site.uv else ""
+    if site.container is None:
+        parts.append(runner + command)
+    else:
+        is_terminal = "--pty" in (srun or ())
+        parts += _container(site, site.container, gpus=gpus, is_terminal=is_terminal, has_srun=srun is not None)
+        inside = "\n".join([*_python_environment(site, offline), f'exec {runner}"$@"'])
+        parts.append(f"{_bash(inside)} {command}" if "\n" in inside else command)
+    return " \\\n    ".join(parts)
+
+
+def _bash(script: str) -> str:
+    # A line break within a value must not be followed by an indent.
+    is_plain = all(line.count('"') % 2 == 0 and "\\" not in line for line in script.split("\n"))
+    return "bash -c " + shlex.quote(f"\n{indent(script, ' ' * 8) if is_plain else script}\n    ") + " toolkit"
+
+
+def _exports(variables: dict[str, str]) -> list[str]:
+    return [f"export {name}={word(text, optional=name)}" for name, text in variables.items()]
+
+
+def _python_environment(site: Site, offline: bool) -> list[str]:
+    variables = {name: text for name, text in site.env.items() if not name.startswith(_HOST_PREFIXES)}
+    lines = _exports((_OFFLINE if offline else {}) | variables)
+    if site.conda:
+        lines.append('eval "$("${CONDA_EXE:-conda}" shell.bash hook)"')
+        lines.append(f"conda activate {word(site.conda)} || exit")
+    if site.activate:
+        # A bare name would be looked for on PATH.
+        lines.append(f"source {word(site.activate if site.activate[0] in '/$~.' else f'./{site.activate}')} || exit")
+    if site.uv:
+        # Within a project uv goes by the first variable, and elsewhere by the second.
+        lines += [*_exports({"UV_PROJECT_ENVIRONMENT": site.uv}), 'export VIRTUAL_ENV="$UV_PROJECT_ENVIRONMENT"']
+    return lines
+
+
+def _binds(container: Container) -> list[str]:
+    paths = ["$PWD", *(["$HOME"] if container.runtime == "docker" else []), *container.binds]
+    if container.runtime != "apptainer":
+        paths = [path if ":" in path else f"{path}:{path}" for path in paths]
+    return [word(path.replace(":~", ":${HOME}")) for path in paths]
+
+
+def _container(site: Site, container: Container, *, gpus: bool, is_terminal: bool, has_srun: bool) -> list[str]:
+    image, options = word(container.image), [word(option) for option in container.options]
+    if container.runtime == "apptainer":
+        flags = ["--no-eval", *(["--nv"] if gpus else []), '--pwd "$PWD"', *options]
+        return [f'apptainer exec {" ".join(flags)} "${{binds[@]/#/--bind=}}" {image}']
+    if container.runtime == "pyxis":
+        mounts = '--container-mounts="$(IFS=,; echo "${binds[*]}")"'
+        pyxis = " ".join([f"--container-image={image}", mounts, '--container-workdir="$PWD"', *options])
+        return [pyxis if has_srun else f"srun {pyxis}"]
+    used = {
+        name for text in (*site.env.values(), site.activate, site.conda, site.uv) for name in variables_in(text or "")
+    }
+    names = "|".join([f"({_DOCKER_PREFIXES})_.*", *_DOCKER_NAMES, *sorted(used - site.env.keys() - {"PWD"})])
+    flags = [f"--rm --init --interactive{' --tty' if is_terminal else ''} --network=host --shm-size=16g"]
+    # Docker's daemon stands outside the job, so it has to be told which GPUs are the job's.
+    flags += [r'--gpus="\"device=${SLURM_STEP_GPUS:-$SLURM_JOB_GPUS}\""'] if gpus else []
+    on_node = (
+        f'mapfile -t names < <(compgen -e | grep -xE "{names}")\n'
+        f"exec docker run {' '.join(flags)} "
+        '--user="$(id -u):$(id -g)" --workdir="$PWD" "${names[@]/#/--env=}" "$@"'
+    )
+    return [" ".join([_bash(on_node), '"${binds[@]/#/--volume=}"', *options, image])]

@@ -14,12 +14,18 @@ from toolkit.recipe.load import LoadedRecipe
 from toolkit.runs.access import check_writable
 from toolkit.runs.folder import RunFolder
 from toolkit.runs.lease import wait_until_free
+from toolkit.runs.trackers import check_trackers
 from toolkit.training.combinations import check_combination
 from toolkit.training.limits import Limits
 from toolkit.training.placement import Placement
+from toolkit.training.xla.choice import xla_backend
+from toolkit.workflows.xla import place_on_xla
 
 
 def launch_training(loaded: LoadedRecipe, request: Request, limits: Limits, *, restart: bool = False) -> None:
+    if backend := xla_backend(loaded.recipe.training):
+        _work(*place_on_xla(loaded, request, backend), limits, restart=restart)
+        return
     with loaded.locating():
         layout = choose_layout(request, 0 if loaded.recipe.training.use_cpu else count_gpus())
         loaded, placement = _place(loaded, Ranks(size=layout.size, nodes=layout.nodes))
@@ -34,6 +40,9 @@ def launch_training(loaded: LoadedRecipe, request: Request, limits: Limits, *, r
 
 
 def train_as_worker(loaded: LoadedRecipe, outside: Outside, limits: Limits, *, restart: bool = False) -> None:
+    if xla_backend(loaded.recipe.training):
+        launch_training(loaded, Request(outside.ranks.local_size), limits, restart=restart)
+        return
     with loaded.locating():
         loaded, placement = _place(loaded, outside.ranks)
         outside.check_devices(0 if loaded.recipe.training.use_cpu else count_gpus())
@@ -60,6 +69,7 @@ def _prepare(loaded: LoadedRecipe, *, is_main_node: bool) -> None:
     with loaded.locating():
         if is_main_node:
             folder = RunFolder(loaded.recipe.output_dir)
+            check_trackers(loaded.recipe)
             check_writable(folder)
             wait_until_free(folder)
         from toolkit.workflows.prepare import prepare_run

@@ -17,7 +17,6 @@ from toolkit.models.blueprint import Blueprint
 from toolkit.models.lora import add_adapter
 from toolkit.models.low_precision import convert_to_fp8, quantize_block
 from toolkit.models.seeds import seed_for
-from toolkit.upstream.compiler import compile_block
 from toolkit.upstream.mapped_memory import release_pages
 from toolkit.upstream.model_internals import find_blocks, initialise, recompute_rounded_buffers
 
@@ -55,8 +54,6 @@ def build_model(blueprint: Blueprint, device: torch.device, *, bf16: bool, shard
             quantize_block(block, recipe.model.quantization, torch.bfloat16 if bf16 else torch.float32)
         if recipe.training.fp8:
             fp8_count += convert_to_fp8(block, device)
-        if recipe.training.torch_compile:
-            compile_block(block, len(blocks))
         shard(block, is_root=False)
     shard(model, is_root=True)
     if recipe.training.fp8:

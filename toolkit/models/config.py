@@ -60,7 +60,7 @@ def _stored_config(folder: Path, name: str) -> dict[str, Any]:
         raise InputError(
             "model.name",
             f"{name} is a LoRA adapter, not a whole model.",
-            "Name its base model, or merge the two with PEFT's `merge_and_unload` and name the result.",
+            "Name its base model, or fold the two with `toolkit export RUN DIR --merge` and name DIR.",
         )
     try:
         stored = json.loads((folder / "config.json").read_bytes())

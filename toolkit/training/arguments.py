@@ -13,10 +13,7 @@ from toolkit.upstream.compiler import allow_tf32
 # These mean to Trainer what they mean in a recipe. The rest are carried out by our own callbacks.
 _PASSED_ON = {
     "learning_rate",
-    "lr_scheduler_type",
-    "lr_scheduler_kwargs",
     "warmup_steps",
-    "optim",
     "weight_decay",
     "adam_beta1",
     "adam_beta2",
@@ -27,13 +24,14 @@ _PASSED_ON = {
     "activation_checkpointing",
     "full_determinism",
     "torch_empty_cache_steps",
-    "dataloader_num_workers",
     "dataloader_pin_memory",
     "logging_first_step",
     "eval_on_start",
 }
 # Enough to keep the device busy, and little enough that the logits of a large vocabulary fit.
-_TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192}
+_TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192, "xla": 8192}
+# On a CPU a reading thread would only take turns with the training.
+_STEPS_AHEAD = {"cuda": 2}
 
 
 class OneDeviceArguments(TrainingArguments):
@@ -51,7 +49,7 @@ class OneDeviceArguments(TrainingArguments):
 def choose_micro_batch(training: TrainingConfig, sequence_length: int, world: World) -> int:
     """The rows of one forward pass: a rank's rows, spread evenly over as few passes as the limit allows."""
     limit = training.per_device_train_batch_size or max(_TOKENS_PER_PASS[world.device.type] // sequence_length, 1)
-    rows = math.ceil(training.global_batch_size / world.data_size)
+    rows = math.ceil(training.global_batch_size / (world.data_size * world.lanes))
     return math.ceil(rows / math.ceil(rows / limit))
 
 
@@ -61,6 +59,7 @@ def training_arguments(
     training, device = strategy.blueprint.recipe.training, strategy.world.device
     if (tf32 := choose_tf32(training, device, bf16=strategy.bf16)) is not None:
         allow_tf32(tf32)
+    ahead = training.dataloader_num_workers
     return OneDeviceArguments(
         **training.model_dump(include=_PASSED_ON),
         **strategy.arguments(micro_batch, passes),
@@ -69,7 +68,9 @@ def training_arguments(
         per_device_train_batch_size=micro_batch,
         per_device_eval_batch_size=training.per_device_eval_batch_size or micro_batch,
         gradient_accumulation_steps=passes,
-        use_cpu=device.type == "cpu",
+        use_cpu=device.type != "cuda",
+        optim="adamw_torch_fused" if training.optim == "muon" else training.optim,
+        dataloader_num_workers=_STEPS_AHEAD.get(device.type, 0) if ahead is None else ahead,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

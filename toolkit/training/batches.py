@@ -12,6 +12,7 @@ import torch
 
 from toolkit.data.order import BatchOrder
 from toolkit.data.rows import UNTRAINED, Row
+from toolkit.training.flattening import flatten, labelled_positions
 
 Batch = dict[str, torch.Tensor]
 
@@ -39,12 +40,25 @@ def collate(rows: Sequence[Row], length: int | None = None) -> Batch:
         targets[index, : len(row.labels) - 1] = row.labels[1:]
         for start in np.cumsum(row.segment_lengths[:-1], dtype=int):
             position_ids[index, start:] = np.arange(length - start)
-    # Without a single position the head would get no gradient, and the other ranks would wait for one.
-    labelled = np.flatnonzero(targets != UNTRAINED) if (targets != UNTRAINED).any() else np.zeros(1, np.int64)
+    labelled = labelled_positions(targets)
     batch = {"input_ids": input_ids, "labelled": labelled, "targets": targets.ravel()[labelled]}
     if any(len(row.segment_lengths) > 1 for row in rows):
         batch["position_ids"] = position_ids
-    return {key: torch.from_numpy(array) for key, array in batch.items()}
+    return _as_tensors(batch)
+
+
+def collate_flat(rows: Sequence[Row], shape: tuple[int, int] | None = None) -> Batch:
+    """For a model that attends within examples. `flatten` describes the keys."""
+    return _as_tensors(flatten(rows, shape))
+
+
+def _as_tensors(arrays: dict[str, np.ndarray]) -> Batch:
+    return {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Without waiting for the device. The host needs the lengths itself."""
+    return {key: each if key == "lengths" else each.to(device, non_blocking=True) for key, each in batch.items()}
 
 
 @dataclass(frozen=True)
@@ -54,24 +68,32 @@ class Split:
     rank: int
     ranks: int
     passes: int
-    length: int | None = None
-    """Pad every row to this, where shapes should not change."""
+    is_flat: bool = False
+    shape: tuple[int, int] | None = None
+    """The rows of a pass and their length, where shapes should not change."""
 
     @classmethod
-    def of(cls, rows: int, micro_batch: int, rank: int, ranks: int, length: int | None = None) -> "Split":
-        return cls(rank, ranks, math.ceil(rows / ranks / micro_batch), length)
+    def of(cls, rows: int, micro_batch: int, rank: int, ranks: int) -> "Split":
+        return cls(rank, ranks, math.ceil(rows / ranks / micro_batch))
+
+    def _collate(self, rows: Sequence[Row]) -> Batch:
+        if self.is_flat:
+            return collate_flat(rows, self.shape)
+        return collate(rows, self.shape[1] if self.shape else None)
 
     def share(self, batch: Sequence[Row]) -> Share:
         rows = [batch[index] for index in range(self.rank, len(batch), self.ranks)]
         groups = (rows[start :: self.passes] or [_FILLER] for start in range(self.passes))
         return Share(
-            micro_batches=[collate(group, self.length) for group in groups],
+            micro_batches=[self._collate(group) for group in groups],
             labels=sum(int((row.labels != UNTRAINED).sum()) for row in rows),
             tokens=sum(len(row.input_ids) for row in rows),
         )
 
 
-def read_shares(order: BatchOrder, split: Split, steps: range, *, ahead: int, pin: bool) -> Iterator[Share]:
+def read_shares(
+    order: BatchOrder, split: Split, steps: range, *, ahead: int, pin_for: torch.device | None
+) -> Iterator[Share]:
     """This rank's share of each step's batch, read up to `ahead` steps early.
 
     Threads read, since a scheduler's signal to every process of a job would kill a DataLoader's workers.
@@ -79,9 +101,11 @@ def read_shares(order: BatchOrder, split: Split, steps: range, *, ahead: int, pi
 
     def read(step: int) -> Share:
         share = split.share(order.rows_of_step(step))
-        if pin:
-            for batch in share.micro_batches:
-                batch.update({key: tensor.pin_memory() for key, tensor in batch.items()})
+        if pin_for is not None:
+            # A new thread is on the first GPU, where every process would otherwise take memory for a context.
+            with torch.cuda.device(pin_for):
+                for batch in share.micro_batches:
+                    batch.update({key: tensor.pin_memory() for key, tensor in batch.items()})
         return share
 
     if ahead == 0:

@@ -1,11 +1,14 @@
 """Trying the model on a few tokens, since some architectures run without complaint and see what they must not."""
 
+import numpy as np
 import torch
 from torch import nn
 
+from toolkit.data.rows import UNTRAINED, Row
 from toolkit.errors import InputError
 from toolkit.models.blueprint import Blueprint
 from toolkit.runs.patience import describe
+from toolkit.training.batches import Batch, collate, collate_flat, to_device
 from toolkit.training.loss import NextTokenLoss
 
 # A difference counts when it is this share of the one that real dependence makes.
@@ -18,11 +21,8 @@ _NOISE = 3
 @torch.no_grad()
 def check_attention(model: nn.Module, loss: NextTokenLoss, blueprint: Blueprint, device: torch.device) -> None:
     """The model must not see later tokens, nor, in a packed row, other examples."""
-    recipe, tokens = blueprint.recipe, blueprint.tokenizer_size
-    half = min(recipe.data.sequence_length // 2, 8)
-    a, b, c = (torch.arange(3 * half).view(3, half) * 7 + 3) % tokens
-    if torch.equal(a, c):
-        c = (a + 1) % tokens
+    recipe, (a, b, c) = blueprint.recipe, _three_phrases(blueprint)
+    half = len(a)
     restarting, running = torch.arange(half).repeat(2), torch.arange(2 * half)
 
     def halves(*rows: tuple[torch.Tensor, torch.Tensor], positions: list[torch.Tensor] | None = None) -> torch.Tensor:
@@ -64,6 +64,41 @@ def check_attention(model: nn.Module, loss: NextTokenLoss, blueprint: Blueprint,
                 "this architecture cannot keep the examples of a packed row apart.",
                 "Set data.packing to false.",
             )
+
+
+@torch.no_grad()
+def flattening_fault(model: nn.Module, loss: NextTokenLoss, blueprint: Blueprint, device: torch.device) -> str | None:
+    """Why a flattened pass is not what the model computes for the same examples in rows, if it is not."""
+    a, b, c = (phrase.numpy() for phrase in _three_phrases(blueprint))
+
+    def logits(batch: Batch) -> torch.Tensor:
+        return loss.logits(model, to_device(batch, device))
+
+    def rows(*examples: tuple[np.ndarray, ...]) -> list[Row]:
+        joined = map(np.concatenate, examples)
+        return [Row(tokens, np.append(UNTRAINED, tokens[1:]), (len(tokens),)) for tokens in joined]
+
+    model.eval()
+    # Of two lengths, and two begin alike. In the second set only what comes before the last example differs.
+    examples, reordered = rows((a, b), (a, c), (b,), (c, b)), rows((a, c), (a, b), (b,), (c, b))
+    own = logits(collate(examples))
+    try:
+        flat, again, moved = (logits(collate_flat(each)) for each in (examples, examples, reordered))
+    # An architecture that reads the mask itself fails in whatever way it first touches it.
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        return describe(error)
+    last = 2 * len(a) - 1
+    dependence = _distance(own[:last], own[-last:])
+    leak = max(_LEAK * dependence, _NOISE * _distance(flat, again))
+    if _distance(flat[-last:], moved[-last:]) > leak or not _distance(flat, own) <= max(_SHIFT * dependence, leak):
+        return "its results change when examples share a row"
+    return None
+
+
+def _three_phrases(blueprint: Blueprint) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    tokens, length = blueprint.tokenizer_size, min(blueprint.recipe.data.sequence_length // 2, 8)
+    a, b, c = (torch.arange(3 * length).view(3, length) * 7 + 3) % tokens
+    return a, b, (a + 1) % tokens if torch.equal(a, c) else c
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:

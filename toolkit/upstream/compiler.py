@@ -1,5 +1,9 @@
 """Settings of torch's compiler that have no public name, and a switch that it must be able to read."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import torch
 from torch import nn
 
@@ -17,7 +21,20 @@ def compile_block(block: nn.Module, blocks: int) -> None:
     config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, variants)
     # Under DDP a graph would be cut up at every 25 MB of weights. Gradients already travel between blocks.
     config.optimize_ddp = False
-    block.compile()
+    # A kernel for any shape would replace the first one on the way, and a resumed run would round differently.
+    block.compile(dynamic=False)
+
+
+def keep_compiled_code_in(folder: Path) -> None:
+    """The default is a node's temporary folder, which a requeued job does not see again. A user's choice stays."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch writes its default into the variable as soon as anything asks for it.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute())
 
 
 def allow_tf32(allowed: bool) -> None:

@@ -55,3 +55,8 @@ def recompute_rounded_buffers(model: PreTrainedModel) -> None:
         if rounded:
             with guard_torch_init_functions():  # Spares the weights that were loaded.
                 owner._init_weights(module)
+
+
+def attention_of(model: PreTrainedModel) -> str | None:
+    """The name of the attention function in use."""
+    return model.config.get_text_config()._attn_implementation

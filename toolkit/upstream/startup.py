@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from functools import partial
 
@@ -25,9 +26,14 @@ def calm_libraries() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     # On CPUs with AVX512-BF16, importing bitsandbytes does the same for an inference kernel that we never use.
     os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
+    # Where torch-xla is installed, transformers and Accelerate would seize the chips for any command.
+    os.environ["USE_TORCH_XLA"] = "0"
     # Our own messages cover what matters in their warnings, such as weights that are missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():  # A bar that redraws itself fills a log file with thousands of copies.
+        for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"):
+            os.environ.setdefault(name, "1")
     # Filters rather than levels, since the libraries set their levels when they are imported.
     for name, piece in _NOISE:
         logging.getLogger(name).addFilter(partial(_lacks, piece))

@@ -19,6 +19,18 @@ class SteppingTrainer(Trainer):
     def finish_step(self, grad_norm: torch.Tensor | float, learning_rate: float) -> None:
         raise NotImplementedError
 
+    def clip_gradients(self) -> torch.Tensor | None:
+        """Clip and return the norm, or return None to leave both to Trainer."""
+        raise NotImplementedError
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        norm = self.clip_gradients()
+        return super()._clip_grad_norm(model) if norm is None else norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        # Without a limit nothing has measured it yet.
+        return super()._get_grad_norm(model, self.clip_gradients() if grad_norm is None else grad_norm)
+
     def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, learning_rate: Any = None) -> None:
         # It is called once more when the epoch ends, and also where no step was taken.
         if learning_rate is not None and self.state.global_step > self._finished_step:

@@ -15,6 +15,7 @@ from toolkit.training.hardware import device_name
 from toolkit.training.probes import check_attention
 from toolkit.training.strategies.strategy import Arrangement, Strategy
 from toolkit.training.trainer import RecipeTrainer
+from toolkit.training.tuning import tune
 
 _LIBRARIES = ("trainer-toolkit", "torch", "transformers", "accelerate", "peft", "tokenizers")
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
@@ -25,7 +26,7 @@ def library_versions() -> dict[str, str]:
 
 
 class Inspection(TrainerCallback):
-    """Adds what it finds to `record`, as a new attempt."""
+    """Adds what it finds to `record`, as a new attempt, and then turns on the fast paths that the model allows."""
 
     def __init__(self, trainer: RecipeTrainer, strategy: Strategy, outline: nn.Module, record: RunRecord) -> None:
         self._trainer = trainer
@@ -37,16 +38,14 @@ class Inspection(TrainerCallback):
         trainer, strategy = self._trainer, self._strategy
         placement, world, blueprint = strategy.placement, strategy.world, strategy.blueprint
         seen: list[torch.dtype] = []
-        with (
-            torch.compiler.set_stance("force_eager"),
-            trainer.loss.head.register_forward_hook(lambda head, inputs, output: seen.append(output.dtype)),
-        ):
+        with trainer.loss.head.register_forward_hook(lambda head, inputs, output: seen.append(output.dtype)):
             check_attention(trainer.model_wrapped, trainer.loss, blueprint, world.device)
         asked = "bf16" if strategy.bf16 else "fp32"
         arrangement, precision = strategy.observe(trainer), _PRECISIONS.get(seen[0], str(seen[0])) if seen else asked
         wanted = Arrangement(placement.strategy, placement.parallel.tensor, placement.parallel.offload)
         _verify("strategy", arrangement, wanted)
-        _verify("number of processes", trainer.accelerator.num_processes, placement.size)
+        if not placement.chips:  # Accelerate knows nothing of XLA's hosts.
+            _verify("number of processes", trainer.accelerator.num_processes, placement.size)
         _verify("precision", precision, asked)
         outline = self._outline.values()
         self._record.parameters = sum(tensor.numel() for tensor in outline)
@@ -54,7 +53,7 @@ class Inspection(TrainerCallback):
         attempt = Attempt(
             hosts=list(dict.fromkeys(world.gather(socket.gethostname()))),
             device=device_name(world.device),
-            world_size=world.size,
+            world_size=placement.devices,
             strategy=arrangement.strategy,
             tensor=arrangement.tensor,
             offload=arrangement.offload,
@@ -64,6 +63,7 @@ class Inspection(TrainerCallback):
         )
         self._record.attempts.append(attempt)
         say(_describe(self._record, attempt, args))
+        tune(trainer, strategy)
 
     def _local_parameters(self) -> int:
         """Counted as the model's own parameters are, although a quantized tensor packs several into each value."""

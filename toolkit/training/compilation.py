@@ -1,0 +1,61 @@
+"""Whether a run's blocks are compiled, and where the results are kept."""
+
+import torch
+from transformers import PreTrainedConfig
+
+from toolkit.console import say
+from toolkit.errors import InputError
+from toolkit.recipe.schema import Recipe
+from toolkit.runs.patience import describe
+from toolkit.storage import local_cache
+from toolkit.training.world import World
+from toolkit.upstream.compiler import keep_compiled_code_in
+
+# Compiling takes about a minute and saves passes over the activations. Past this many of them (tokens x layers x
+# width) it has paid for itself.
+_BREAK_EVEN = {"cpu": 5e9, "cuda": 5e11}
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def wants_compilation(recipe: Recipe, config: PreTrainedConfig, device_type: str, steps: int) -> bool:
+    """Compiled dropout draws other masks, so nothing counts here that differs between the attempts of one run."""
+    training, data, text = recipe.training, recipe.data, config.get_text_config()
+    if training.torch_compile is not None:
+        return training.torch_compile
+    is_ragged = recipe.task == "sft" or data.isolate_documents
+    obstacles = (
+        not data.packing,  # Compiled blocks have one shape, so short rows would be padded.
+        recipe.model.quantization,
+        recipe.parallel.tensor > 1 or recipe.parallel.strategy.startswith("zero"),
+        any(getattr(text, name, None) for name in _EXPERT_COUNTS),
+        is_ragged and training.activation_checkpointing,
+        device_type == "cpu" and (is_ragged or recipe.lora),
+    )
+    if any(obstacles) or device_type not in _BREAK_EVEN:
+        return False
+    tokens = steps * training.global_batch_size * data.sequence_length
+    return tokens * getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0) >= _BREAK_EVEN[device_type]
+
+
+def start_compiler(world: World, *, is_required: bool) -> bool:
+    """Whether every process can compile. Compute nodes often lack a C++ compiler or Python's headers."""
+    keep_compiled_code_in(local_cache() / "compiled")
+    failure = world.first(_try_compiler(world.device))
+    if failure and is_required:
+        raise InputError(
+            "training.torch_compile",
+            f"torch cannot compile on this machine: {failure}",
+            "Install or load a C++ compiler and Python's headers, or remove it.",
+        )
+    if failure:
+        say(f"The blocks run uncompiled, which is slower, since torch cannot compile on this machine: {failure}")
+    return failure is None
+
+
+def _try_compiler(device: torch.device) -> str | None:
+    try:
+        torch.compile(lambda values: values.sin() + 1, dynamic=False)(torch.ones(8, device=device))
+    # Each missing part of a toolchain has an error of its own.
+    except Exception as error:
+        return describe(error)
+    return None

@@ -1,0 +1,1 @@
+"""Faster and leaner ways to compute what the model itself would."""

@@ -1,0 +1,85 @@
+"""Choosing the fast paths for the model and device at hand. docs/speed.md describes them."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from peft import PeftModel
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+
+from toolkit.console import say
+from toolkit.training.compilation import start_compiler, wants_compilation
+from toolkit.training.gradients import holds_whole_gradients, set_reduction
+from toolkit.training.kernels.attention import can_replace_attention, replace_attention, restore_attention
+from toolkit.training.kernels.head import FusedHead, linear_layer, measure_scale_and_cap
+from toolkit.training.kernels.layers import fuse_activations, make_layers_lean
+from toolkit.training.probes import flattening_fault
+from toolkit.training.strategies.strategy import Strategy
+from toolkit.training.trainer import RecipeTrainer
+from toolkit.upstream.allocator import keep_freed_tensors
+from toolkit.upstream.compiler import compile_block
+from toolkit.upstream.model_internals import find_blocks
+
+
+@torch.no_grad()
+def tune(trainer: RecipeTrainer, strategy: Strategy) -> None:
+    """Each path is tried on the running model first, so this is a collective."""
+    world, placement, recipe = strategy.world, strategy.placement, strategy.blueprint.recipe
+    if world.device.type not in ("cpu", "cuda"):
+        return
+    model = trainer.model.get_base_model() if isinstance(trainer.model, PeftModel) else trainer.model
+    blocks = find_blocks(model).values()
+    compiles = (
+        bool(blocks)
+        and wants_compilation(recipe, strategy.blueprint.config, world.device.type, trainer.args.max_steps)
+        and start_compiler(world, is_required=bool(recipe.training.torch_compile))
+    )
+    is_flat = _replace_attention(trainer, strategy, model)
+    trainer.loss = replace(trainer.loss, fused=_fuse_head(trainer, strategy, compiles))
+    shape = (trainer.args.per_device_train_batch_size, recipe.data.sequence_length) if compiles else None
+    trainer.split = replace(trainer.split, is_flat=is_flat, shape=shape)
+    fuse_activations(model)
+    if compiles:
+        say("The blocks are compiled in the first step.")
+        for block in blocks:
+            compile_block(block, len(blocks))
+    elif world.tensor_size == 1:
+        for block in blocks:
+            make_layers_lean(block, world.device, adapters=placement.strategy != "zero3")
+    if isinstance(trainer.model, FSDPModule) and trainer.split.passes > 1:
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        holds_whole = holds_whole_gradients(trained, offload=placement.parallel.offload)
+        trainer.before_pass = partial(set_reduction, trainer.model, holds_whole=holds_whole)
+    if world.device.type == "cpu" and placement.strategy in ("single", "ddp") and world.tensor_size == 1:
+        keep_freed_tensors()
+
+
+def _replace_attention(trainer: RecipeTrainer, strategy: Strategy, model: PreTrainedModel) -> bool:
+    blueprint, world = strategy.blueprint, strategy.world
+    if blueprint.recipe.training.neftune_noise_alpha:
+        fault: str | None = "NEFTune scales its noise by the length of a row"
+    elif not can_replace_attention(model):
+        fault = f"{model.config.model_type} has more than plain or sliding attention, or no way to replace it"
+    else:
+        replace_attention(model)
+        fault = world.first(flattening_fault(trainer.model_wrapped, trainer.loss, blueprint, world.device))
+        if fault:
+            restore_attention(model)
+    if fault:
+        say(f"Attention is the model's own, which is slower on packed or padded rows: {fault}.")
+    return fault is None
+
+
+def _fuse_head(trainer: RecipeTrainer, strategy: Strategy, compiles: bool) -> FusedHead | None:
+    two = torch.arange(2, device=strategy.world.device)
+    batch = {"input_ids": torch.zeros_like(two)[None], "labelled": two}
+    layer = linear_layer(trainer.loss.head)
+    if layer is None:
+        reason = "the head is more than a linear layer"
+    elif found := measure_scale_and_cap(layer, lambda: trainer.loss.logits(trainer.model_wrapped, batch)):
+        return FusedHead(trainer.model, layer, *found, compiled=compiles)
+    else:
+        reason = "the model does more to its logits than scale and cap them"
+    say(f"The loss holds all the logits of a pass, which takes more memory and time: {reason}.")
+    return None

@@ -5,9 +5,8 @@ from toolkit.console import say
 
 
 def stop(run: RunArgument) -> None:
-    """Ask a run to save and pause."""
+    """Ask a run to save and pause, and end its SLURM job for good."""
     from toolkit.runs.folder import RunFolder
-    from toolkit.runs.status import request_stop
+    from toolkit.workflows.jobs import stop_run
 
-    state = request_stop(RunFolder(run, "RUN"))
-    say(f"{run} will save and pause after its next step." if state == "running" else f"{run} is already {state}.")
+    say(stop_run(RunFolder(run, "RUN")))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from toolkit.errors import InputError, ToolkitError
 from toolkit.runs.folder import PARTIAL, RunFolder, is_transient
+from toolkit.runs.job import JOBS
 from toolkit.runs.patience import describe, patience_seconds
 from toolkit.runs.record import RECORD
 
@@ -32,24 +33,30 @@ def reaching(folder: RunFolder) -> Iterator[None]:
 
 def contents(folder: RunFolder) -> list[str]:
     """What the folder holds, besides the traces of launches and the runs that `--restart` has put away in it."""
-    return sorted(name for name in folder.entries() if not is_transient(name) and not name.startswith(REPLACED))
+    names = folder.entries().keys() - {JOBS}
+    return sorted(name for name in names if not is_transient(name) and not name.startswith(REPLACED))
+
+
+def probe(folder: RunFolder) -> None:
+    """Raise what writing to the folder would raise. Nothing is left behind."""
+    if folder.is_remote:
+        name = f"{PARTIAL}{uuid.uuid4().hex}"
+        folder.write(name, b"probe")
+        folder.remove(name)
+    else:
+        path = Path(folder.path())
+        existing = next(parent for parent in (path, *path.parents) if parent.exists())
+        if not existing.is_dir():
+            raise NotADirectoryError(f"{existing} is a file")
+        if not os.access(existing, os.W_OK | os.X_OK):
+            raise PermissionError(f"{existing} is not writable")
 
 
 def check_writable(folder: RunFolder) -> None:
     """Refuse a folder that holds something other than a run, or that cannot be written. Nothing is left behind."""
     patience_seconds()  # A mistake in its variable must not wait for the first outage.
     with reaching(folder):
-        if folder.is_remote:
-            probe = f"{PARTIAL}{uuid.uuid4().hex}"
-            folder.write(probe, b"probe")
-            folder.remove(probe)
-        else:
-            path = Path(folder.path())
-            existing = next(parent for parent in (path, *path.parents) if parent.exists())
-            if not existing.is_dir():
-                raise NotADirectoryError(f"{existing} is a file")
-            if not os.access(existing, os.W_OK | os.X_OK):
-                raise PermissionError(f"{existing} is not writable")
+        probe(folder)
         names = contents(folder)
     if names and RECORD not in names:
         raise InputError(

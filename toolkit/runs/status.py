@@ -27,6 +27,10 @@ class Status:
     best_step: int | None = None
     loss: float | None = None
     eval_loss: float | None = None
+    job_id: str | None = None
+    queue_state: str | None = None
+    """The scheduler's word for the job, such as `PENDING`."""
+    log: str | None = None
 
 
 def require_record(folder: RunFolder) -> RunRecord:

@@ -1,11 +1,16 @@
+import io
+import os
+import pty
+import sys
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.runs import pretrain_recipe, sft_recipe, train_here
 from toolkit.errors import InputError
-from toolkit.inference.sampling import Sampling
-from toolkit.workflows.sample import print_samples
+from toolkit.inference.sampling import Sampler, Sampling
+from toolkit.workflows.sample import converse, print_samples
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +82,40 @@ def test_a_finished_run_does_not_fail_for_want_of_memory_for_its_samples(tmp_pat
     def too_large(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("toolkit.workflows.sample.load_for_inference", too_large)
+    monkeypatch.setattr("toolkit.workflows.opening.load_for_inference", too_large)
     train_here(pretrain_recipe(tmp_path), "samples.prompts=[The]")
     assert "there are no samples" in capsys.readouterr().err
+
+
+def test_a_paused_run_is_sampled_from_its_newest_checkpoint(tmp_path, sample):
+    recipe, constant = pretrain_recipe(tmp_path), "training.lr_scheduler_type=constant"
+    paused = train_here(recipe, constant, stop_at_step=4)
+    finished = train_here(recipe, constant, "training.max_steps=4", output_dir=tmp_path / "short")
+    assert sample(paused, "The ", seed=1, max_new_tokens=30) == sample(finished, "The ", seed=1, max_new_tokens=30)
+
+
+def test_each_piped_line_is_a_prompt_and_a_bad_one_is_named(run, sample, monkeypatch, capsys):
+    expected = "".join(sample(run, prompt, seed=1, max_new_tokens=9) for prompt in ("The", "an"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"The\r\n\nan\ncaf\xe9\n")))
+    with pytest.raises(InputError, match="standard input, line 4: this is not valid text"):
+        converse(run, Sampling(seed=1, max_new_tokens=9), chat=False, use_cpu=True)
+    assert capsys.readouterr().out == expected
+
+
+def test_a_terminal_outlasts_a_bad_prompt_and_ctrl_c_and_ends_at_ctrl_d(run, sample, monkeypatch, capsys):
+    expected, generate = sample(run, "an", seed=1, max_new_tokens=9), Sampler.generate
+
+    def interrupt_once(self, prompt, emit):
+        monkeypatch.setattr(Sampler, "generate", generate)
+        emit(" cut")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Sampler, "generate", interrupt_once)
+    keyboard, terminal = pty.openpty()
+    with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal) as stdin:
+        keys.write("Ω\nThe\nan\n\x04".encode())
+        monkeypatch.setattr(sys, "stdin", stdin)
+        converse(run, Sampling(seed=1, max_new_tokens=9), chat=False, use_cpu=True)
+    printed = capsys.readouterr()
+    assert printed.out == f"The cut\n{expected}"
+    assert "no token for 'Ω'" in printed.err

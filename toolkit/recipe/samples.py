@@ -6,7 +6,7 @@ from toolkit.recipe.section import Section
 
 
 class SamplesConfig(Section):
-    """Text for the trained model to continue, or to answer after `sft`, printed when the run ends."""
+    """Text for the model to continue, or to answer under `sft`, at each evaluation and when the run ends."""
 
     prompts: list[str] = Field(min_length=1)
     """One sample is drawn for each."""
@@ -16,3 +16,5 @@ class SamplesConfig(Section):
     """0 always takes the likeliest token."""
     top_k: PositiveInt | None = None
     """Draw among this many of the likeliest tokens."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Draw among the likeliest tokens whose probabilities add up to this."""

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+import torch
+
+from tests.support.rehearsal import train_on
+from tests.support.runs import exported_weights, logged, pretrain_recipe, read_bytes, sft_recipe, train_here
+from toolkit.inference import sampling
+from toolkit.inference.sampling import Sampling
+from toolkit.runs.folder import RunFolder
+from toolkit.runs.samples import read_samples
+from toolkit.workflows.sample import print_samples
+
+full = pytest.mark.full
+SAMPLES = ("samples={prompts: [The, 'an object'], max_new_tokens: 12}", "training.eval_steps=3")
+
+
+def samples_of(run):
+    return read_samples(RunFolder(str(run)))
+
+
+def test_samples_change_nothing_and_no_step_comes_twice_after_a_crash(tmp_path, capsys):
+    recipe, dropout = pretrain_recipe(tmp_path), "model.config.resid_pdrop=0.2"
+    plain = train_here(recipe, dropout, "training.eval_steps=3", output_dir=tmp_path / "plain")
+    unbroken = train_here(recipe, dropout, *SAMPLES, output_dir=tmp_path / "unbroken")
+    assert not (tmp_path / "plain/samples.jsonl").exists()
+    lines = [json.loads(line) for line in read_bytes(unbroken, "samples.jsonl").splitlines()]
+    assert [(line["step"], line["prompt"]) for line in lines] == [
+        (s, p) for s in (3, 6, 8) for p in ("The", "an object")
+    ]
+
+    capsys.readouterr()
+    print_samples(unbroken, ["The"], Sampling(max_new_tokens=12, seed=42), chat=False, use_cpu=True)
+    assert capsys.readouterr().out == f"The{lines[-2]['text']}\n"
+
+    run = train_here(recipe, dropout, *SAMPLES, stop_at_step=4)
+    with (tmp_path / "run/samples.jsonl").open("a") as log:
+        log.write('{"step": 6, "prompt": "The", "text": "lost in the crash"}\n{"step": 6, "pro')
+    assert [sample.step for sample in samples_of(run)] == [3, 3, 6]
+    train_here(recipe, dropout, *SAMPLES)
+    assert samples_of(run) == samples_of(unbroken)
+    for sampled in (unbroken, run):
+        assert logged(sampled) == logged(plain)
+        torch.testing.assert_close(exported_weights(sampled), exported_weights(plain), atol=0, rtol=0)
+
+
+def test_a_run_without_validation_keeps_the_samples_of_its_last_step(tmp_path):
+    run = train_here(pretrain_recipe(tmp_path), SAMPLES[0], "data.validation=null")
+    assert [sample.step for sample in samples_of(run)] == [8, 8]
+
+
+def end_at_once_but_on_the_main_rank(rank):
+    """As if its hardware rounded differently."""
+    if rank:
+        sampling._Draw._choose = lambda self, input_ids, scores: self.vocabulary - 1
+
+
+@pytest.mark.parametrize(
+    ("lora", "launch"),
+    [
+        (True, "{strategy: fsdp}"),
+        (False, "{strategy: zero3}"),
+        *(pytest.param(True, f"{{strategy: {name}}}", marks=full) for name in ("ddp", "zero2", "zero3")),
+        pytest.param(False, "{strategy: fsdp}", marks=full),
+        pytest.param(True, "{strategy: fsdp, offload: true}", marks=full),
+        pytest.param(True, "{strategy: ddp, tensor: 2}", marks=full),
+    ],
+)
+def test_ranks_write_what_one_process_writes_even_if_they_would_stop_apart(tmp_path, lora, launch):
+    recipe = sft_recipe(tmp_path, lora=lora)
+    expected = train_here(recipe, *SAMPLES)
+    train_on(2, recipe, tmp_path / "two", *SAMPLES, f"parallel={launch}", before=end_at_once_but_on_the_main_rank)
+    assert samples_of(tmp_path / "two") == samples_of(expected)
+    assert all(sample.text for sample in samples_of(expected))
+    assert logged(tmp_path / "two") == pytest.approx(logged(expected), abs=1e-4)
+
+
+@full
+def test_sampling_compiles_nothing(tmp_path):
+    def graphs(name, *overrides):
+        torch.compiler.reset()
+        (counters := torch._dynamo.utils.counters["stats"]).clear()
+        train_here(pretrain_recipe(tmp_path), "training.torch_compile=true", *overrides, output_dir=tmp_path / name)
+        return counters["unique_graphs"]
+
+    assert graphs("sampled", *SAMPLES) == graphs("plain", SAMPLES[1]) > 0

@@ -1,0 +1,126 @@
+"""Sampling a recipe's prompts from the model while it trains."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+
+from toolkit.console import say, warn
+from toolkit.inference.loading import usable_context
+from toolkit.inference.prompts import encode_prompt
+from toolkit.inference.sampling import Sampler, Sampling
+from toolkit.runs.samples import Sample
+from toolkit.runs.writer import RunWriter
+from toolkit.training.strategies.strategy import Strategy
+
+_CHARACTERS_SHOWN = 90
+_NOTICEABLE_SECONDS = 30
+_NOTICEABLE_SHARE = 0.1
+
+
+def sampling_callbacks(
+    strategy: Strategy, tokenizer: PreTrainedTokenizerBase, writer: RunWriter | None
+) -> list[TrainerCallback]:
+    if strategy.blueprint.recipe.samples is None:
+        return []
+    if strategy.world.device.type == "xla":
+        say("XLA would compile a graph for each new token, so samples are drawn only when the run has finished.")
+        return []
+    return [_SamplingPrompts(strategy, tokenizer, writer)]
+
+
+class _SamplingPrompts(TrainerCallback):
+    """Every rank takes part, since each may hold a part of the model. The seed is the same at every step."""
+
+    def __init__(self, strategy: Strategy, tokenizer: PreTrainedTokenizerBase, writer: RunWriter | None) -> None:
+        blueprint, recipe = strategy.blueprint, strategy.blueprint.recipe
+        assert recipe.samples is not None
+        self._strategy = strategy
+        self._tokenizer = tokenizer
+        self._writer = writer
+        self._how = Sampling.of(recipe.samples, recipe.training.seed)
+        self._context = (
+            usable_context(blueprint.config, tokenizer) if blueprint.weights else recipe.data.sequence_length
+        )
+        self._prompts = [
+            (text, encode_prompt(tokenizer, text, "samples.prompts", chat=recipe.task == "sft", context=self._context))
+            for text in recipe.samples.prompts
+        ]
+        self._sampled_step: int | None = None
+        self._sampled_at = time.monotonic()
+        self._has_warned = False
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: PreTrainedModel, **_: Any
+    ) -> None:
+        self._sample(model, state)
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: PreTrainedModel, **_: Any
+    ) -> None:
+        """A run that never evaluates still keeps the samples of its last step."""
+        if state.global_step >= state.max_steps and state.global_step != self._sampled_step:
+            self._sample(model, state)
+
+    def _sample(self, model: PreTrainedModel, state: TrainerState) -> None:
+        step, world, start = state.global_step, self._strategy.world, time.monotonic()
+
+        def take_the_main_ranks(token: int) -> int:
+            return world.highest(token if world.is_main else 0)
+
+        sampler = Sampler(model, self._tokenizer, self._context, self._how, world.device, take_the_main_ranks)
+        samples = []
+        with self._generating(model):
+            for prompt, ids in self._prompts:
+                pieces: list[str] = []
+                sampler.generate(ids, pieces.append)
+                samples.append(Sample(step, prompt, "".join(pieces)))
+        if self._writer:
+            self._writer.log_samples(samples)
+            for sample in samples:
+                say(f"step {step}/{state.max_steps}  sample {_brief(sample.prompt, 30)} -> {_brief(sample.text)}")
+            self._mind_the_cost(start)
+        self._sampled_step, self._sampled_at = step, time.monotonic()
+
+    @contextmanager
+    def _generating(self, model: PreTrainedModel) -> Iterator[None]:
+        was_training = model.training
+        model.eval()
+        with (
+            torch.no_grad(),
+            # Each length of the cache would be a new graph, and training's own might be pushed out.
+            torch.compiler.set_stance("force_eager"),
+            torch.autocast(self._strategy.world.device.type, torch.bfloat16, enabled=self._strategy.bf16),
+        ):
+            # An adapter's `generate` goes round the `forward` that gathers the embeddings and the head.
+            if isinstance(model, FSDPModule):
+                model.unshard()
+            yield
+            if isinstance(model, FSDPModule):
+                model.reshard()
+        model.train(was_training)
+
+    def _mind_the_cost(self, start: float) -> None:
+        now = time.monotonic()
+        seconds, share = now - start, (now - start) / (now - self._sampled_at)
+        if self._sampled_step and seconds > _NOTICEABLE_SECONDS and share > _NOTICEABLE_SHARE and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The samples took {seconds:,.0f} s, or {share:.0%} of the time since the last ones. Fewer "
+                "samples.prompts or a lower samples.max_new_tokens would help, and may be set when the run continues."
+            )
+
+
+def _brief(text: str, most: int = _CHARACTERS_SHOWN) -> str:
+    return repr(text[:most]) + "..." * (len(text) > most)

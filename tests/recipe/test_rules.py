@@ -77,7 +77,7 @@ def test_a_later_layer_clears_what_it_makes_moot(load, child, overrides, expecte
         ("training: {lr_scheduler_kwargs: {min_lr: x}}", "training.lr_scheduler_kwargs.min_lr", "a number"),
         ("training: {lr_scheduler_kwargs: {min_lr: 1}}", "training.lr_scheduler_kwargs.min_lr", "would rise"),
         ("training: {lr_scheduler_type: x, lr_scheduler_kwargs: {min_lr: x}}", "training.lr_scheduler_type", "one of"),
-        ("training: {lr_scheduler_type: warmup_stable_decay}", "training.lr_scheduler_type", "num_decay_steps"),
+        ("training: {lr_scheduler_type: step}", "training.lr_scheduler_type", "gamma"),
     ],
 )
 def test_a_contradiction_within_a_layer_is_one_error(problems, layer, key, words):

@@ -153,6 +153,13 @@ def needs() -> Iterator[Need]:
         "Remove it, or choose an AdamW optimizer.",
     )
     yield Need(
+        ("training.muon_momentum",),
+        ("training.optim",),
+        lambda optimizer: optimizer == "muon",
+        "The optimizer in `training.optim` is not Muon.",
+        "Remove it, or set `training.optim: muon`.",
+    )
+    yield Need(
         ("training.warmup_steps",),
         ("training.lr_scheduler_type",),
         lambda schedule: schedule != "constant",
@@ -191,6 +198,15 @@ def needs() -> Iterator[Need]:
         "Remove it, or add a `lora` section.",
         idle=(False,),
     )
+    yield Need(
+        ("export.dtype",),
+        ("export.merge",),
+        bool,
+        "This is the type of the merged weights, and nothing is merged.",
+        "Remove it, or set `export.merge: true`. `toolkit export --dtype` converts any whole model.",
+        idle=("float32",),
+    )
+    yield Need(("hub.base_model",), ("model.name",), _is_set, "A model from scratch has no base model.", "Remove it.")
     yield Need(
         ("training.run_name", "training.project"),
         ("training.report_to",),

@@ -1,8 +1,8 @@
-"""What each learning-rate schedule of transformers takes in `lr_scheduler_kwargs`."""
+"""What each learning-rate schedule takes in `lr_scheduler_kwargs`."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 SCHEDULE_KEYS: dict[str, tuple[str, ...]] = {
     "linear": (),
@@ -22,11 +22,12 @@ SCHEDULE_KEYS: dict[str, tuple[str, ...]] = {
         "min_lr_ratio",
         "num_cycles",
     ),
+    "step": ("gamma", "step_size"),
 }
 NEEDS_ONE_OF: dict[str, tuple[str, ...]] = {
     "cosine_with_min_lr": ("min_lr", "min_lr_rate"),
     "cosine_warmup_with_min_lr": ("min_lr", "min_lr_rate"),
-    "warmup_stable_decay": ("num_decay_steps",),
+    "step": ("gamma",),
 }
 POLYNOMIAL_LR_END = 1e-7
 
@@ -43,6 +44,8 @@ KEY_TYPES: dict[str, Any] = {
     "timescale": PositiveFloat,
     "num_decay_steps": NonNegativeFloat,
     "num_stable_steps": NonNegativeFloat,
+    "gamma": Annotated[float, Field(gt=0, le=1)],
+    "step_size": PositiveInt,
     "warmup_type": _Curve,
     "decay_type": _Curve,
 }

@@ -19,11 +19,13 @@ Schedule = Literal[
     "constant_with_warmup",
     "inverse_sqrt",
     "warmup_stable_decay",
+    "step",
 ]
 Tracker = Literal["tensorboard", "wandb"]
 Optimizer = Literal[
     "adamw_torch_fused",
     "adamw_torch",
+    "muon",
     "adafactor",
     "sgd",
     "adagrad",
@@ -40,7 +42,7 @@ class TrainingConfig(Section):
     global_batch_size: PositiveInt = 8
     """Rows per optimizer step, on any hardware. Gradient accumulation is derived from it."""
     per_device_train_batch_size: PositiveInt | None = None
-    """The most rows in one forward pass. It changes memory and speed, never the result."""
+    """The most rows in one forward pass; by default as many as fit and pay. It never changes the result."""
     per_device_eval_batch_size: PositiveInt | None = None
     """The same for evaluation. The default is the training value."""
     max_steps: PositiveInt | None = None
@@ -51,13 +53,14 @@ class TrainingConfig(Section):
     learning_rate: PositiveFloat = 5e-5
     """The peak learning rate."""
     lr_scheduler_type: Schedule = "linear"
-    """How the learning rate changes after warmup."""
+    """How the learning rate changes after warmup. `step` multiplies it by `gamma` after each epoch or `step_size`."""
     lr_scheduler_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """The schedule's own settings, such as `{min_lr: 1e-4}` for `cosine_with_min_lr`."""
+    """The schedule's own settings, such as `{min_lr: 1e-4}` for `cosine_with_min_lr`. A `num_decay_steps` below 1 is
+    a share of the run, and 0.2 by default."""
     warmup_steps: NonNegativeInt | NonNegativeFloat = 0
     """Steps of linear warmup, or their share of the run when below 1."""
     optim: Optimizer = "adamw_torch_fused"
-    """The optimizer."""
+    """The optimizer. `muon` steps the blocks' matrices, with AdamW for the rest and one learning rate for both."""
     weight_decay: NonNegativeFloat = 0.0
     """Decay on everything but biases and normalisation weights."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
@@ -66,6 +69,8 @@ class TrainingConfig(Section):
     """AdamW's decay of the squared-gradient average."""
     adam_epsilon: PositiveFloat = 1e-8
     """AdamW's guard against division by zero."""
+    muon_momentum: float = Field(0.95, ge=0, lt=1)
+    """Muon's decay of the gradient average."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
     neftune_noise_alpha: PositiveFloat | None = None
@@ -81,8 +86,8 @@ class TrainingConfig(Section):
     """Let fp32 matrix products use TF32 on GPUs that have it. The default follows `bf16`."""
     fp8: bool = False
     """Run the blocks' linear layers in FP8 through torchao: natively on Ada and Hopper GPUs, emulated on a CPU."""
-    torch_compile: bool = False
-    """Compile the model's blocks."""
+    torch_compile: bool | None = None
+    """Compile the model's blocks. By default they are compiled where the run is long enough for that to pay."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, which saves memory and costs time."""
     use_cpu: bool = False
@@ -93,8 +98,8 @@ class TrainingConfig(Section):
     """Release the device's cached memory every so many steps."""
     ddp_timeout: PositiveInt = 1800
     """Seconds that a process waits for the others, at the start or within a step."""
-    dataloader_num_workers: NonNegativeInt = 0
-    """How many steps ahead batches are read, each in a thread."""
+    dataloader_num_workers: NonNegativeInt | None = None
+    """How many steps ahead batches are read, each in a thread. The default is 2 on a GPU and 0 on a CPU."""
     dataloader_pin_memory: bool = True
     """Pin batches in memory for a faster copy to a GPU."""
 

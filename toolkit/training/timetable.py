@@ -34,6 +34,9 @@ def make_timetable(training: TrainingConfig, steps_per_epoch: int | None, *, has
             raise InputError(f"training.{key}_strategy", "a weighted mixture has no epochs.", f"Use {key}_steps.")
         return {None: steps, "steps": steps or default, "epoch": steps_per_epoch, "no": None}[strategy]
 
+    if training.lr_scheduler_type == "step" and not training.lr_scheduler_kwargs.get("step_size", steps_per_epoch):
+        remedy = "Set training.lr_scheduler_kwargs.step_size."
+        raise InputError("training.lr_scheduler_type", "a weighted mixture has no epochs.", remedy)
     # Rounded first, since 1.1 epochs of 50 steps come to a hair over 55.
     by_epochs = math.ceil(round((training.num_train_epochs or _DEFAULT_EPOCHS) * (steps_per_epoch or 0), 6))
     by_default = not (training.save_strategy or training.save_steps or training.save_every)

@@ -1,30 +1,52 @@
 """`toolkit status`."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 from toolkit.cli.common import JsonOption, RunArgument
+from toolkit.cli.status_text import describe, describe_briefly
+
+WatchOption = Annotated[
+    bool, typer.Option("--watch", help="Follow the run for as long as it is queued or running. Ctrl-C leaves it be.")
+]
 
 
-def status(run: RunArgument, as_json: JsonOption = False) -> None:
+def status(run: RunArgument, as_json: JsonOption = False, watch: WatchOption = False) -> None:
     """Show a run's state and progress."""
     from toolkit.runs.folder import RunFolder
-    from toolkit.runs.status import read_status
+    from toolkit.workflows.watch import follow, look
 
-    found = read_status(RunFolder(run, "RUN"))
-    if as_json:
-        print(json.dumps(asdict(found)))
-        return
-    lines = {
-        "state": found.state + (f": {found.reason}" if found.reason else ""),
-        "step": found.max_steps and f"{found.step:,} of {found.max_steps:,}",
-        "loss": found.loss and f"{found.loss:.4f}",
-        "validation loss": found.eval_loss and f"{found.eval_loss:.4f}",
-        "best step": found.best_step,
-        "checkpoints": ", ".join(map(str, found.checkpoints)) or "none",
-        "parameters": found.parameters and f"{found.parameters:,} ({found.trainable_parameters:,} trained)",
-        "processes": found.world_size and f"{found.world_size} ({found.strategy}, {found.precision})",
-    }
-    for name, value in lines.items():
-        if value is not None:
-            print(f"{name:<17}{value}")
+    folder, screen = RunFolder(run, "RUN"), Console()
+    sights = follow(folder) if watch else [look(folder)]
+    with suppress(KeyboardInterrupt):
+        if as_json:
+            for sight in sights:
+                print(json.dumps(sight), flush=True)
+        elif watch and screen.is_interactive:
+            with Live(console=screen, auto_refresh=False) as live:
+                for sight in sights:
+                    live.update(Text(describe(sight)), refresh=True)
+        else:
+            _print_plainly(sights)
+
+
+def _print_plainly(sights: Iterable[dict[str, Any]]) -> None:
+    """Everything once, and then a line for each change."""
+    before = None
+    for sight in sights:
+        if before is None:
+            print(describe(sight), flush=True)
+        else:
+            for warning in sight["warnings"]:
+                if warning not in before["warnings"]:
+                    print(f"warning: {warning}", flush=True)
+            if (line := describe_briefly(sight)) != describe_briefly(before):
+                print(line, flush=True)
+        before = sight

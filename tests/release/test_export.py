@@ -8,13 +8,13 @@ from tests.support.resuming import assert_identical
 from tests.support.runs import exported_weights, pretrain_recipe, train_here
 from toolkit.errors import InputError
 from toolkit.inference.loading import load_for_inference, load_saved_tokenizer
-from toolkit.release import export
+from toolkit.release import shards
 
 
-def test_a_model_larger_than_a_shard_is_written_through_files(tmp_path, monkeypatch):
+def test_a_model_larger_than_a_shard_is_written_in_several(tmp_path, monkeypatch):
     recipe = pretrain_recipe(tmp_path, "llama")
     expected = exported_weights(train_here(recipe, "training.max_steps=1", output_dir=tmp_path / "whole"))
-    monkeypatch.setattr(export, "_SHARD_BYTES", 100_000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
     train_here(recipe, "training.max_steps=1")
     model = tmp_path / "run" / "model"
     assert len(set(json.loads((model / "model.safetensors.index.json").read_text())["weight_map"].values())) > 2

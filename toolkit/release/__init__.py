@@ -1,1 +1,1 @@
-"""Turning a run's checkpoints into a model that plain transformers loads."""
+"""Turning a run into a model that plain transformers loads, and taking that to a folder, a bucket or the Hub."""

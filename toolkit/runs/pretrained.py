@@ -17,20 +17,25 @@ from toolkit.runs.folder import PARTIAL, RunFolder
 from toolkit.runs.patience import describe
 from toolkit.runs.record import MODEL, RECORD
 from toolkit.runs.status import require_record
-from toolkit.storage import is_url, local_cache
+from toolkit.storage import is_url, local_cache, open_filesystem
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MARKS = (CONFIG, ADAPTER_CONFIG)
+"""Nothing loads a folder that has neither, so they are written last and removed first."""
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 # In order of preference. Repositories often hold the same weights in several formats.
-_WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin"]
+_WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS, "pytorch_model*.bin"]
 
 
 def locate(name: str, place: str, revision: str | None = None, *, weights: bool = False) -> Path:
     """A local folder with the config and tokenizer of `name`, and with its weights if asked."""
-    if not _is_on_hub(name):
+    if not is_on_hub(name):
         if revision is not None:
             raise InputError(place, f"{name} is not on the Hub, so it has no revisions.", "Remove `revision`.")
-        is_run = is_url(name) or (Path(name) / RECORD).exists()
-        folder = _result_of(RunFolder(name, place)) if is_run else Path(name)
+        folder = _result_of(RunFolder(name, place)) if is_run(name) else Path(name)
         if not folder.is_dir():
             raise InputError(place, f"{name} is a file.", "Give the folder that holds it.")
     else:
@@ -47,7 +52,7 @@ def require_weights(name: str, place: str, revision: str | None = None) -> None:
     """Make sure that `locate` will find weights and be allowed to read them, without downloading any."""
     if weight_files(locate(name, place, revision)):
         return
-    if _is_on_hub(name):
+    if is_on_hub(name):
         with _explaining_hub(name, place, revision), suppress(hub_errors.DryRunError):  # It needs the network.
             if snapshot_download(name, revision=revision, allow_patterns=_WEIGHT_FILES, dry_run=True):
                 return
@@ -58,7 +63,28 @@ def weight_files(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
 
 
-def _is_on_hub(name: str) -> bool:
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists()
+
+
+def is_run(name: str) -> bool:
+    return is_url(name) or (Path(name) / RECORD).exists()
+
+
+def files_in(folder: RunFolder, name: str = "") -> dict[str, int]:
+    """Each file under `name` at any depth, with its size."""
+    filesystem, top = open_filesystem(folder.location, folder.place)[0], f"{folder.path(name)}/"
+    found = filesystem.find(folder.path(name), detail=True).items()
+    return {path.removeprefix(top): info["size"] for path, info in found if path.startswith(top) and path[-1] != "/"}
+
+
+def download_folder(run: RunFolder, name: str, target: Path) -> None:
+    for file in files_in(run, name):
+        (target / file).parent.mkdir(parents=True, exist_ok=True)
+        run.download(f"{name}/{file}", target / file)
+
+
+def is_on_hub(name: str) -> bool:
     return not is_url(name) and not Path(name).exists()
 
 
@@ -77,17 +103,20 @@ def _result_of(run: RunFolder) -> Path:
             raise InputError(
                 run.place,
                 f"{run.location} has no model yet: it is at step {record.step:,} of {record.max_steps:,}.",
-                "Finish it with the command that started it.",
+                "Finish it with the command that started it, or take a checkpoint with `toolkit export --step`.",
             )
+        files = files_in(run, MODEL)
+        if not files.keys() & MARKS:
+            cause = f"{run.location}/{MODEL} is missing or incomplete."
+            raise InputError(run.place, cause, "Run the command that trained it again, which writes it anew.")
         if not run.is_remote:
             return Path(run.path(MODEL))
-        copy = local_cache() / "runs" / checksum(record.model_dump_json().encode())
+        # A merge replaces the files and leaves the record as it is.
+        copy = local_cache() / "runs" / checksum(f"{record.model_dump_json()}{sorted(files.items())}".encode())
         if not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=copy.parent) as scratch:
-                (partial := Path(scratch) / MODEL).mkdir()
-                for file in run.entries(MODEL):
-                    run.download(f"{MODEL}/{file}", partial / file)
+                download_folder(run, MODEL, partial := Path(scratch) / MODEL)
                 with suppress(OSError):  # Another process was first.
                     partial.rename(copy)
         return copy

@@ -1,0 +1,132 @@
+"""`toolkit push`, with the real client and a stand-in for the Hub."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from huggingface_hub import ModelCard, snapshot_download
+from huggingface_hub.utils import _http
+from transformers import AutoTokenizer
+
+from tests.support.model_hub import READER, WRITER, Repo
+from tests.support.releasing import SHORT, export, load_whole, push
+from tests.support.runs import pretrain_recipe, save_base_model, sft_recipe, toolkit, train_here
+from toolkit.errors import InputError, RunError
+from toolkit.release import shards
+from toolkit.release.hub import HubUnreachable, Repository, _obstacle
+
+
+def generated(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        ids = load_whole(folder).generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=16)
+    return tokenizer.decode(ids[0])
+
+
+def test_a_push_that_is_cut_off_succeeds_when_repeated(tmp_path, hub, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**{**vars(time), "sleep": lambda seconds: None}))
+    run = train_here(pretrain_recipe(tmp_path, "llama"), *SHORT)
+    hub.uploads_allowed = iter([1])
+    with pytest.raises(RunError, match="Run the same command again"):
+        push(run, "tiny")
+    assert (hub.repos["me/tiny"].files, len(hub.uploads)) == ({}, 1)
+
+    hub.uploads_allowed = None
+    push(run, "tiny")
+    push(run, "me/tiny")
+    assert (hub.repos["me/tiny"].private, hub.repos["me/tiny"].commits) == (True, 1)
+    assert len(hub.uploads) == len(set(hub.uploads)) > 2
+    assert generated(snapshot_download("me/tiny")) == generated(f"{run}/model")
+
+
+def test_an_adapter_names_a_base_on_the_hub_and_makes_way_for_the_merged_model(tmp_path, hub):
+    run = train_here(sft_recipe(tmp_path), *SHORT)
+    with pytest.raises(InputError, match="nobody else could load the adapter"):
+        push(run, "lab/tuned")
+    hub.publish("library/base", tmp_path / "base")
+    hub.publish("library/deeper", save_base_model(tmp_path / "deeper", num_hidden_layers=3))
+    with pytest.raises(InputError, match="num_hidden_layers is 3, not 2"):
+        push(run, "lab/tuned", base_model="library/deeper")
+    assert "lab/tuned" not in hub.repos
+
+    push(run, "lab/tuned", base_model="library/base", public=True)
+    repo = hub.repos["lab/tuned"]
+    adapter, card = json.loads(repo.files["adapter_config.json"]), ModelCard(repo.files["README.md"].decode())
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("library/base", hub.repos["library/base"].sha)
+    assert (card.data.base_model, card.data.library_name, repo.private) == ("library/base", "peft", False)
+    pushed = list(repo.files.values())
+
+    repo.files["LICENSE"] = b"Mine."
+    push(run, "lab/tuned", merge=True, public=True)
+    assert "LICENSE" in repo.files and not any(name.startswith("adapter") for name in repo.files)
+    assert generated(snapshot_download("lab/tuned")) == generated(export(run, tmp_path / "merged", merge=True))
+    for content in [*pushed, *repo.files.values()]:
+        assert str(tmp_path).encode() not in content and WRITER.encode() not in content
+
+
+def test_a_base_on_the_hub_is_pinned_to_the_commit_that_was_trained_on(tmp_path, hub):
+    recipe = sft_recipe(tmp_path)
+    hub.publish("library/base", tmp_path / "base")
+    commit = hub.repos["library/base"].sha
+    for index, name in enumerate(["library/base", snapshot_download("library/base")]):
+        run = train_here(recipe, "training.max_steps=1", f"model.name={name}", output_dir=tmp_path / f"run{index}")
+        adapter = json.loads(Path(run, "model/adapter_config.json").read_text())
+        assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("library/base", commit)
+
+
+@pytest.mark.parametrize(
+    ("token", "name", "private", "message"),
+    [
+        (None, "me/new", True, "has no Hub token"),
+        ("hf_revoked", "me/new", True, "does not let this machine's token write"),
+        (READER, "me/new", True, "may only read"),
+        (READER, "me/closed", True, "does not let this machine's token write"),
+        (WRITER, "library/new", True, "may not write to library"),
+        (WRITER, "stranger/new", True, "may not write to stranger"),
+        (WRITER, "me/open", True, "exists and is public.*\n.*add --public"),
+        (WRITER, "me/closed", False, "exists and is private"),
+        (WRITER, "https://example.org/me/new", True, "cannot name a repository"),
+    ],
+)
+def test_a_push_that_would_fail_or_surprise_is_refused(hub, monkeypatch, token, name, private, message):
+    hub.repos |= {"me/open": Repo(private=False), "me/closed": Repo(private=True)}
+    monkeypatch.setenv("HF_TOKEN", token or "")
+    with pytest.raises(InputError, match=message) as caught:
+        Repository(name, private, "REPO").check()
+    assert len(hub.repos) == 2 and "hf_" not in str(caught.value)
+
+
+def test_a_hub_that_is_down_is_told_from_one_that_is_out_of_reach(hub):
+    hub.status = 500
+    with pytest.raises(RunError, match="failed to answer"):
+        Repository("me/new", True, "REPO").check()
+    hub.stop()
+    with pytest.raises(HubUnreachable):
+        Repository("me/new", True, "REPO").check()
+
+
+def test_a_fine_grained_token_must_cover_the_owner():
+    scoped = [{"entity": {"type": "user", "name": "me"}, "permissions": ["repo.content.read", "repo.write"]}]
+    token = {"role": "fineGrained", "fineGrained": {"scoped": scoped}}
+    account = {"name": "me", "orgs": [{"name": "lab", "roleInOrg": "admin"}], "auth": {"accessToken": token}}
+    assert _obstacle(account, "Me") is None
+    assert "lacks write access" in _obstacle(account, "lab")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [[], ["--merge"]])
+def test_the_code_on_the_card_generates_what_the_run_does(tmp_path, hub, options):
+    recipe = sft_recipe(tmp_path)
+    hub.publish("library/base", tmp_path / "base")
+    run = train_here(recipe, *SHORT, "model.name=library/base", "tokenizer.add_tokens=[of the]")
+    toolkit("push", run, "me/tuned", *options)
+    code = hub.repos["me/tuned"].files["README.md"].decode().split("```python\n")[1].partition("```")[0]
+    both = code + code.replace('"me/tuned"', repr(f"{run}/model"))
+    printed = subprocess.run([sys.executable, "-c", both], capture_output=True, text=True, check=True).stdout
+    assert "Hello" in printed and printed == printed[: len(printed) // 2] * 2

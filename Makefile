@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-EXTRAS := s3,gcs,quant,deepspeed,fp8,dev
+EXTRAS := s3,gcs,quant,deepspeed,fp8,eval,tensorboard,wandb,dev
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-full bench lint format reference pins services
+.PHONY: install demo test test-full test-tpu bench lint format reference pins services
 
 install: $(VENV)/installed
 
@@ -16,6 +16,10 @@ test: install services
 
 test-full: install services
 	$(PYTEST)
+
+# torch-xla needs the torch of its own release, and so an environment of its own.
+test-tpu: .venv-tpu/installed
+	.venv-tpu/bin/pytest tests/training/xla tests/upstream/test_xla.py
 
 # Run these while nothing else does. docs/performance.md explains them.
 bench: install
@@ -55,7 +59,14 @@ $(VENV)/installed: $(VENV)/installed-base
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
-# The S3 tests run a real MinIO. Without one they skip, and say so.
+.venv-tpu/installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/pip install --quiet --constraint constraints.txt 'torch==2.9.*' 'torch-xla==2.9.*' \
+		--editable '.[gcs,tensorboard]' gcp-storage-emulator hypothesis pytest
+	touch $@
+
+# Tests run a real MinIO, Apptainer and uv. Without one they skip, and say so.
 services: | $(BIN)/python
-	@command -v minio >/dev/null || test -x $(VENV)/services/bin/minio || ! command -v micromamba >/dev/null \
-		|| micromamba create --yes --quiet --prefix $(CURDIR)/$(VENV)/services --channel conda-forge minio-server
+	@test -x $(VENV)/services/bin/apptainer || ! command -v micromamba >/dev/null \
+		|| micromamba create --yes --quiet --prefix $(CURDIR)/$(VENV)/services --channel conda-forge \
+			minio-server apptainer uv

@@ -20,7 +20,8 @@ def test_what_a_crash_before_the_first_record_leaves_is_not_in_the_way(tmp_path)
     for name in ("lease-0a1b.json", ".partial-0a1b", "stop-requested"):
         (run / name).touch()
     train_here(pretrain_recipe(tmp_path), "training.max_steps=2")
-    assert {path.name for path in run.iterdir()} == {"run.json", "recipe.yaml", "metrics.jsonl", "checkpoints", "model"}
+    expected = {"run.json", "recipe.yaml", "metrics.jsonl", "setup", "checkpoints", "model"}
+    assert {path.name for path in run.iterdir()} == expected
 
 
 @pytest.mark.parametrize("restart", [False, True])

@@ -1,10 +1,27 @@
 """The `toolkit` command. Heavy imports happen inside a command, so that help and recipe errors come at once."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
-from toolkit.cli import accelerate_config, prepare, preview, sample, status, stop, train
+from toolkit.cli import (
+    accelerate_config,
+    check,
+    evaluate,
+    export,
+    prepare,
+    preview,
+    push,
+    record_job,
+    report,
+    sample,
+    shell,
+    status,
+    stop,
+    submit,
+    train,
+)
 from toolkit.console import console
 from toolkit.errors import ToolkitError
 from toolkit.storage import without_secrets
@@ -19,16 +36,27 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (
-        train.train,
-        prepare.prepare,
-        preview.preview,
-        accelerate_config.accelerate_config,
-        status.status,
-        stop.stop,
-        sample.sample,
-    ):
-        app.command()(command)
+    commands: dict[str, Callable[..., None]] = {
+        "train": train.train,
+        "check": check.check,
+        "prepare": prepare.prepare,
+        "preview": preview.preview,
+        "accelerate-config": accelerate_config.accelerate_config,
+        "submit": submit.submit,
+        "shell": shell.shell,
+        "status": status.status,
+        "stop": stop.stop,
+        "report": report.report,
+        "eval": evaluate.evaluate,
+        "sample": sample.sample,
+        "export": export.export,
+        "push": push.push,
+    }
+    for name, command in commands.items():
+        app.command(name)(command)
+    # Job scripts and `submit` run these in a site's environment.
+    app.command("record-job", hidden=True)(record_job.record_job)
+    app.command("site-task", hidden=True)(submit.site_task)
     return app
 
 

@@ -12,13 +12,21 @@ ShardOption = Annotated[
     str | None,
     typer.Option(metavar="I/N", help="Tokenise one of N shares of the files. I runs from 0 to N-1, or from 1 to N."),
 ]
+SiteOption = Annotated[str | None, typer.Option("--site", metavar="SITE", help="Prepare in this site's environment.")]
 
 
-def prepare(recipe: RecipeArgument, overrides: OverridesArgument = None, shard: ShardOption = None) -> None:
+def prepare(
+    recipe: RecipeArgument, overrides: OverridesArgument = None, shard: ShardOption = None, site: SiteOption = None
+) -> None:
     """Download and tokenise all that a run needs, so that it runs offline."""
     from toolkit.recipe.load import read_recipe
 
     share = None if shard is None else parse_shard(shard)
+    if site is not None:
+        from toolkit.workflows.site_check import prepare_on_site
+
+        prepare_on_site(recipe, overrides or [], site, share)
+        return
     loaded = read_recipe(recipe, overrides or [])
 
     from toolkit.workflows.prepare import prepare as prepare_run

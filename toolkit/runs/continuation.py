@@ -27,7 +27,7 @@ def record_to_continue(folder: RunFolder, recipe: Recipe, fingerprints: Fingerpr
     if saved_step == 0:
         say(f"{folder.location} ended before its first checkpoint, so it begins at step 0.")
         return RunRecord(max_steps=steps, fingerprints=fingerprints, attempts=record.attempts)
-    before = _stored_recipe(folder)
+    before = stored_recipe(folder)
     found = differences(before, record.fingerprints, recipe, fingerprints)
     if steps < record.max_steps:
         found.append(f"the number of steps: {record.max_steps:,} -> {steps:,}; a run can only be made longer")
@@ -53,7 +53,7 @@ def record_to_continue(folder: RunFolder, recipe: Recipe, fingerprints: Fingerpr
     return record.model_copy(update={"max_steps": steps, "saved_step": saved_step})
 
 
-def _stored_recipe(folder: RunFolder) -> Recipe:
+def stored_recipe(folder: RunFolder) -> Recipe:
     """Loaded as any recipe is, so that keys which a later version adds take their defaults."""
     with tempfile.TemporaryDirectory() as scratch, reaching(folder):
         (copy := Path(scratch) / RECIPE).write_bytes(folder.read(RECIPE) or b"")
@@ -62,8 +62,8 @@ def _stored_recipe(folder: RunFolder) -> Recipe:
         except InputError as error:
             raise InputError(
                 f"{folder.location}/{RECIPE}",
-                f"this is missing or damaged, so the run cannot be compared with the recipe: {error.problems[0].cause}",
-                "Restore it, or add --restart, which moves the run aside.",
+                f"this is missing or damaged: {error.problems[0].cause}",
+                "Restore it. `toolkit train --restart` moves the run aside instead.",
             ) from error
 
 

@@ -57,6 +57,12 @@ class RunRecord(BaseModel):
     max_steps: int
     saved_step: int = 0
     """The newest checkpoint known to have been complete: without one, such a run must not start over."""
+    saved_steps: list[int] = Field(default_factory=list)
+    """Every step that was saved, also those whose checkpoints have since been removed."""
+    stepped_at: float | None = None
+    """While it trains, when the latest step ended, in seconds since 1970."""
+    stalled_after: float = 0.0
+    """The seconds without a step after which the run counts as stalled."""
     best_step: int | None = None
     model_step: int | None = None
     """The step whose weights `model/` holds."""

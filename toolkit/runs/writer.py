@@ -1,7 +1,7 @@
 """The one process that writes a run: its state, its metrics, and the completion of its checkpoints."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,14 @@ from typing import Any
 from toolkit.console import say, warn
 from toolkit.errors import RunError
 from toolkit.runs.access import reaching
+from toolkit.runs.cause import reason_for
 from toolkit.runs.checkpoints import Checkpoint, Retention, StoredFile, list_checkpoints, rotate
 from toolkit.runs.folder import PARTIAL, STOP_REQUEST, RunFolder
 from toolkit.runs.lease import Lease
 from toolkit.runs.metrics import MetricsLog
 from toolkit.runs.patience import describe, patiently
 from toolkit.runs.record import MODEL, RECIPE, RunRecord, State, write_record
+from toolkit.runs.samples import Sample, SampleLog
 
 SET_ASIDE = "set-aside"
 
@@ -22,13 +24,15 @@ SET_ASIDE = "set-aside"
 class RunWriter:
     """Holds the run's lease until its context ends. Threads do the routine, so a slow store never holds up a step."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, setup: Mapping[str, bytes] | None = None) -> None:
         self.folder = folder
+        self._setup = setup or {}
         self.stop_requested = False
         self._is_new = not folder.is_remote and not Path(folder.path()).exists()
         self._record: RunRecord | None = None
         self._stored_record: RunRecord | None = None
         self._metrics: MetricsLog | None = None
+        self._samples: SampleLog | None = None
         self._lost: RunError | None = None
         self._failing: set[Callable[[], None]] = set()
         self._storing = threading.RLock()
@@ -53,6 +57,7 @@ class RunWriter:
         """Go on from `step`, with the record's last attempt. Until this call nothing of an existing run is changed."""
         record.attempts[-1].first_step = step
         update = {"state": "running", "reason": None, "step": step, "saved_step": step, "best_step": best_step}
+        update["saved_steps"] = [saved for saved in record.saved_steps if saved <= step]
         self._record = record.model_copy(update=update | ({"eval_loss": None} if record.step > step else {}))
         # The attempt is recorded before anything is moved, so no two share this folder.
         aside = RunFolder(f"{self.folder.location}/{SET_ASIDE}/attempt-{len(record.attempts)}")
@@ -60,7 +65,10 @@ class RunWriter:
         def start() -> None:
             self._store(durable=False)
             self.folder.write(RECIPE, recipe_text.encode())
+            for name, content in self._setup.items():
+                self.folder.write(name, content)
             self._metrics = MetricsLog(self.folder, step)
+            self._samples = SampleLog(self.folder, step)
             # Make way for the steps that will be saved again. Damage is kept for inspection; a torn save is not.
             for checkpoint in list_checkpoints(self.folder, record.run_id):
                 if checkpoint.step > step and checkpoint.was_completed():
@@ -96,6 +104,10 @@ class RunWriter:
             finally:
                 self._storing.release()
 
+    def log_samples(self, samples: Iterable[Sample]) -> None:
+        assert self._samples is not None, "begin() comes first"
+        self._samples.add(samples)
+
     def commit(
         self, checkpoint: Checkpoint, files: Mapping[str, StoredFile], *, best_step: int | None, only_as_best: bool
     ) -> None:
@@ -106,6 +118,7 @@ class RunWriter:
             self._store(durable=True)
             checkpoint.commit(files, only_as_best=only_as_best)
             self.record.saved_step, self.record.best_step = checkpoint.step, best_step
+            self.record.saved_steps = sorted({*self.record.saved_steps, checkpoint.step})
             self._store(durable=False)
 
         self._patiently(complete, f"Completing {checkpoint.name}")
@@ -134,7 +147,7 @@ class RunWriter:
             self.lease.confirm()
             if self._record is not None and self.record.state == "running":
                 self.record.state = "failed" if isinstance(failure, Exception) else "interrupted"
-                self.record.reason = describe(failure) if failure else None
+                self.record.reason = reason_for(self.folder, failure) if failure else None
                 self._store(durable=True)
             self.folder.remove(STOP_REQUEST)
             self.folder.remove(self.lease.claim)
@@ -158,6 +171,8 @@ class RunWriter:
         with self._storing:
             if self._metrics is not None:
                 self._metrics.flush(durable=durable)
+            if self._samples is not None:
+                self._samples.flush(durable=durable)
             if self._record is not None and (record := self._record.model_copy()) != self._stored_record:
                 write_record(self.folder, record)
                 self._stored_record = record

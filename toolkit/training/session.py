@@ -10,19 +10,16 @@ from transformers import TrainerCallback
 from toolkit.data.order import BatchOrder
 from toolkit.data.rows import Row
 from toolkit.models.blueprint import Blueprint
-from toolkit.models.build import build_model
 from toolkit.runs.folder import RunFolder
 from toolkit.runs.record import RunRecord
 from toolkit.runs.writer import RunWriter
-from toolkit.training.arguments import choose_micro_batch, training_arguments
+from toolkit.training.arguments import training_arguments
 from toolkit.training.batches import Split
 from toolkit.training.callbacks.best import BestStep
 from toolkit.training.callbacks.cadence import Cadence
 from toolkit.training.callbacks.checkpointing import Checkpointing
-from toolkit.training.callbacks.display import Display
 from toolkit.training.callbacks.inspection import Inspection
 from toolkit.training.callbacks.pausing import Pausing
-from toolkit.training.callbacks.recording import Recording
 from toolkit.training.callbacks.resuming import Resuming
 from toolkit.training.callbacks.seeding import Seeding
 from toolkit.training.checkpoint.restoring import restore_newest
@@ -30,6 +27,8 @@ from toolkit.training.checkpoint.saver import Saver
 from toolkit.training.limits import Limits
 from toolkit.training.loss import NextTokenLoss
 from toolkit.training.memory import explaining_memory
+from toolkit.training.observers import observers
+from toolkit.training.optimization import Optimization
 from toolkit.training.progress import Meter, Progress
 from toolkit.training.strategies.strategy import Strategy
 from toolkit.training.timetable import Timetable
@@ -61,16 +60,22 @@ class Outcome:
     paused_because: str | None
 
 
-def fit(course: Course, run: Run, strategy: Strategy, limits: Limits, extra: Sequence[TrainerCallback] = ()) -> Outcome:
+def fit(
+    course: Course,
+    run: Run,
+    strategy: Strategy,
+    micro_batch: int,
+    limits: Limits,
+    extra: Sequence[TrainerCallback] = (),
+) -> Outcome:
     """Train from the newest checkpoint until the run is finished or paused."""
     recipe, timetable, world = course.blueprint.recipe, course.timetable, strategy.world
     record, writer, progress = run.record, run.writer, Progress()
-    micro_batch = choose_micro_batch(recipe.training, recipe.data.sequence_length, world)
-    outline = course.blueprint.outline()
+    outline, meter = course.blueprint.outline(), Meter(progress, world)
     with explaining_memory(recipe, strategy.placement, micro_batch), ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         stack.callback(strategy.close)
-        trainer = _make_trainer(course, strategy, micro_batch, progress, scratch)
+        trainer = _make_trainer(course, strategy, micro_batch, meter, scratch)
         state = strategy.state(trainer)
         saver = stack.enter_context(Saver(state, run.folder, writer, timetable.retention, world, record))
         pausing = Pausing(limits, world, lambda: bool(writer and writer.stop_requested), lambda: saver.seconds)
@@ -83,10 +88,8 @@ def fit(course: Course, run: Run, strategy: Strategy, limits: Limits, extra: Seq
             BestStep(progress, recipe.training.early_stopping_patience),
             *extra,
             Checkpointing(saver, progress, saves_best=timetable.saves_best),
+            *observers(stack, strategy, outline, meter, record, writer),
         ]
-        if writer is not None:
-            callbacks.append(Recording(writer, record, recipe, progress))
-            callbacks.append(stack.enter_context(Display(plain=recipe.training.disable_tqdm)))
         for callback in callbacks:
             trainer.add_callback(callback)
         trainer.train()
@@ -94,20 +97,19 @@ def fit(course: Course, run: Run, strategy: Strategy, limits: Limits, extra: Seq
     return Outcome(progress, None if is_finished else pausing.reason or "a callback stopped it")
 
 
-def _make_trainer(
-    course: Course, strategy: Strategy, micro_batch: int, progress: Progress, scratch: str
-) -> RecipeTrainer:
+def _make_trainer(course: Course, strategy: Strategy, micro_batch: int, meter: Meter, scratch: str) -> RecipeTrainer:
     recipe, world = course.blueprint.recipe, strategy.world
-    fixed_length = recipe.data.sequence_length if recipe.training.torch_compile else None
-    split = Split.of(recipe.training.global_batch_size, micro_batch, world.data_rank, world.data_size, fixed_length)
-    model = build_model(course.blueprint, world.device, bf16=strategy.bf16, shard=strategy.shard)
-    return RecipeTrainer(
+    rows_per_pass = micro_batch * world.lanes
+    split = Split.of(recipe.training.global_batch_size, rows_per_pass, world.data_rank, world.data_size)
+    model = strategy.build()
+    return strategy.trainer(
         model,
         training_arguments(strategy, micro_batch, split.passes, course.timetable.max_steps, scratch),
         order=course.order,
         split=split,
         validation=course.validation,
         loss=NextTokenLoss(model.get_output_embeddings(), strategy.bf16),
-        meter=Meter(progress, world),
+        optimization=Optimization(recipe.training, course.timetable.steps_per_epoch, strategy.bf16, world.size),
+        meter=meter,
         world=world,
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from toolkit.console import say
 from toolkit.data.order import BatchOrder
@@ -10,7 +10,7 @@ from toolkit.data.prepare import PreparedData, prepare_data, prepare_shard
 from toolkit.data.sources import fingerprint_files
 from toolkit.data.summary import counted
 from toolkit.data.tokenizer import load_tokenizer
-from toolkit.inference.sampling import encode_prompt
+from toolkit.inference.prompts import encode_prompt
 from toolkit.models.blueprint import Blueprint, check_model, draw_blueprint
 from toolkit.models.config import context_length
 from toolkit.recipe.schema import Recipe
@@ -18,6 +18,8 @@ from toolkit.runs.pretrained import require_weights, weight_files
 from toolkit.runs.record import Fingerprints
 from toolkit.training.session import Course
 from toolkit.training.timetable import make_timetable
+from toolkit.training.xla.choice import xla_backend
+from toolkit.training.xla.rules import check_xla_model
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,11 @@ class Preparation:
 def prepare_run(recipe: Recipe) -> Preparation:
     """The cheap checks come first, so that a mistake is found before any download or tokenising."""
     training = recipe.training
-    config = check_model(recipe)
+    config = _check_model(recipe)
     if recipe.model.name:
         require_weights(recipe.model.name, "model.name", recipe.model.revision)
     tokenizer = load_tokenizer(recipe)
-    _check_prompts(recipe, tokenizer, context_length(config) if recipe.model.name else recipe.data.sequence_length)
+    check_prompts(recipe, tokenizer, config)
     data = prepare_data(recipe, tokenizer)
     order = BatchOrder(data.train, training.global_batch_size, training.order_seed)
     timetable = make_timetable(training, order.steps_per_epoch, has_validation=data.validation is not None)
@@ -62,7 +64,7 @@ def prepare_run(recipe: Recipe) -> Preparation:
 def prepare(recipe: Recipe, shard: tuple[int, int] | None = None) -> None:
     """Download and tokenise all that the run needs, or only share I of N of its files."""
     if shard is not None:
-        check_model(recipe)
+        _check_model(recipe)
         prepare_shard(recipe, load_tokenizer(recipe), shard)
         return
     preparation = prepare_run(recipe)
@@ -71,7 +73,12 @@ def prepare(recipe: Recipe, shard: tuple[int, int] | None = None) -> None:
     say(f"Ready: {preparation.describe_steps()}")
 
 
-def _check_prompts(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, context: int | None) -> None:
+def _check_model(recipe: Recipe) -> PreTrainedConfig:
+    return check_xla_model(recipe) if xla_backend(recipe.training) else check_model(recipe)
+
+
+def check_prompts(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+    context = context_length(config) if recipe.model.name else recipe.data.sequence_length
     limit = min(context or tokenizer.model_max_length, tokenizer.model_max_length)
     for index, prompt in enumerate(recipe.samples.prompts if recipe.samples else ()):
         encode_prompt(tokenizer, prompt, f"samples.prompts[{index}]", chat=recipe.task == "sft", context=limit)

@@ -10,6 +10,10 @@ from toolkit.upstream.allocator import return_freed_tensors
 
 
 def choose_strategy(placement: Placement, world: World, blueprint: Blueprint, *, bf16: bool) -> Strategy:
+    if placement.chips:
+        from toolkit.training.xla.strategy import Spmd
+
+        return Spmd(placement, world, blueprint, bf16)
     is_whole = placement.strategy in ("single", "ddp") and placement.parallel.tensor == 1
     if not is_whole and world.device.type == "cpu":
         return_freed_tensors()

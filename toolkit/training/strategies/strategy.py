@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.tensor import DTensor
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from toolkit.models.blueprint import Blueprint
+from toolkit.models.build import build_model
 from toolkit.training.checkpoint.state import TorchState, TrainingState
 from toolkit.training.placement import Placement
+from toolkit.training.trainer import RecipeTrainer
 from toolkit.training.world import World
 
 
@@ -47,6 +49,12 @@ class Strategy(ABC):
     @abstractmethod
     def observe(self, trainer: Trainer) -> Arrangement:
         """What is really in effect once training has begun."""
+
+    def build(self) -> PreTrainedModel:
+        return build_model(self.blueprint, self.world.device, bf16=self.bf16, shard=self.shard)
+
+    def trainer(self, model: nn.Module, args: TrainingArguments, **parts: Any) -> RecipeTrainer:
+        return RecipeTrainer(model, args, **parts)
 
     def state(self, trainer: Trainer) -> TrainingState:
         return TorchState(trainer)

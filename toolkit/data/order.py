@@ -12,17 +12,21 @@ from toolkit.errors import InputError
 ORDER_VERSION = 1
 
 
+def check_batch_size(global_batch_size: int, rows: int) -> None:
+    if global_batch_size > rows:
+        raise InputError(
+            "training.global_batch_size",
+            f"A step takes {global_batch_size:,} rows, and the training data fills only {rows:,}.",
+            f"Set it to {rows:,} or less, or get more rows: add data, shorten data.sequence_length "
+            "or set data.packing to false.",
+        )
+
+
 class BatchOrder:
     """An epoch is a seeded permutation of the rows. In a mixture each source goes through epochs of its own."""
 
     def __init__(self, rows: Sequence[Row], global_batch_size: int, seed: int) -> None:
-        if global_batch_size > len(rows):
-            raise InputError(
-                "training.global_batch_size",
-                f"A step takes {global_batch_size:,} rows, and the training data fills only {len(rows):,}.",
-                f"Set it to {len(rows):,} or less, or get more rows: add data, shorten data.sequence_length "
-                "or set data.packing to false.",
-            )
+        check_batch_size(global_batch_size, len(rows))
         self._batch_size = global_batch_size
         self._run = _RowsOfRun(rows, seed)
         self.rows_per_epoch = len(rows)

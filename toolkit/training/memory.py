@@ -10,8 +10,8 @@ from toolkit.recipe.schema import Recipe
 from toolkit.runs.patience import describe
 from toolkit.training.placement import Placement
 
-# Only torch's GPU allocator has an error of its own. The CPU's, the driver, NCCL and cuBLAS raise a RuntimeError.
-_SIGNS = ("DefaultCPUAllocator", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+# Only torch's GPU allocator has an error of its own. The CPU's, the driver, NCCL, cuBLAS and XLA raise a RuntimeError.
+_SIGNS = ("DefaultCPUAllocator", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "RESOURCE_EXHAUSTED")
 
 
 @contextmanager
@@ -35,12 +35,12 @@ def _savings(recipe: Recipe, placement: Placement, micro_batch: int) -> Iterator
         yield f"training.per_device_eval_batch_size={micro_batch}"
     if not training.activation_checkpointing:
         yield "training.activation_checkpointing=true"
-    if placement.size > 1 and placement.strategy in ("ddp", "hsdp", "zero2"):
+    if placement.devices > 1 and placement.strategy in ("ddp", "hsdp", "zero2"):
         yield "parallel.strategy=fsdp"
     else:
         yield "more devices, with parallel.strategy=fsdp"
-    if not placement.parallel.offload:
+    if not (placement.parallel.offload or placement.chips):
         yield "parallel.strategy=fsdp parallel.offload=true"
-    if recipe.model.name and not recipe.model.quantization:
+    if recipe.model.name and not recipe.model.quantization and not (recipe.lora and placement.chips):
         yield ("model.quantization=nf4" if recipe.lora else "lora.r=8") + " (changes what is learnt)"
     yield f"data.sequence_length={recipe.data.sequence_length // 2} (changes what is learnt)"

@@ -44,6 +44,13 @@ def read_batches(part: Part, source: Source, encoder: Encoder) -> Iterator[Batch
         yield from _grouped(_units(items, source, encoder))
 
 
+def batch_size(batch: Batch) -> int:
+    """In characters, or in tokens where there is no text."""
+    if isinstance(batch, Encoded):
+        return len(batch.tokens)
+    return sum(map(_characters, batch)) + _CHARACTERS_PER_UNIT * len(batch)
+
+
 def _characters(unit: Unit) -> int:
     if isinstance(unit, Stretch):
         return len(unit.text)

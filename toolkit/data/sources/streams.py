@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TextIO
 import pyarrow
 
 from toolkit.data.sources.formats import is_named_compressed
+from toolkit.data.sources.metering import metered
 from toolkit.data.sources.parts import Part
 from toolkit.data.sources.repositories import HUB_FILES, open_hub_file
 from toolkit.data.sources.stores import store_of
@@ -36,7 +37,7 @@ def open_bytes(part: Part) -> Iterator[io.BufferedReader]:
     stored = open_hub_file(part.location) if on_hub else store_of(part.location, part.label).open(part.location)
     try:
         with stored:
-            yield _unpacked(stored, part)
+            yield _unpacked(metered(stored), part)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(
             part.label,

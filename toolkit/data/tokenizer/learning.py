@@ -1,7 +1,7 @@
 """Learning a tokenizer from the data, once for each state of the data."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 from uuid import uuid4
@@ -29,10 +29,11 @@ END_OF_TEXT = "<|endoftext|>"
 _LEARNER_VERSION = 1
 _SMALLEST_BPE = 256 + 1
 _LARGEST_BPE = 2**24
+_ROUGH_CHARACTERS = 1 << 24
 
 
-def learn_tokenizer(recipe: Recipe, template: str | None) -> "PreTrainedTokenizerBase":
-    """A character or byte-level BPE tokenizer, whose one special token is EOS."""
+def learn_tokenizer(recipe: Recipe, template: str | None, *, roughly: bool = False) -> "PreTrainedTokenizerBase":
+    """A character or byte-level BPE tokenizer, whose one special token is EOS. For `roughly`, see `load_tokenizer`."""
     kind, vocab_size = recipe.tokenizer.train, recipe.tokenizer.vocab_size
     if kind == "bpe" and not _SMALLEST_BPE <= (vocab_size or 0) <= _LARGEST_BPE:
         raise InputError(
@@ -53,7 +54,13 @@ def learn_tokenizer(recipe: Recipe, template: str | None) -> "PreTrainedTokenize
 
     how = [kind, vocab_size, recipe.tokenizer.add_tokens, renderer.chat_template, recipe.task, recipe.data.on_bad_row]
     key = digest([_LEARNER_VERSION, how, [source.fingerprint for source in sources]])
-    tokenizer = _wrap(_cached(local_cache() / "tokenizers" / f"{key}.json", learn))
+    path = local_cache() / "tokenizers" / f"{key}.json"
+    is_large = sum(part.size_bytes or 0 for source in sources for part in source.parts) > _ROUGH_CHARACTERS
+    if roughly and kind == "bpe" and vocab_size and is_large and not path.exists():
+        return _wrap(
+            _learn_bpe(_start(stream_text(sources, recipe, renderer)), vocab_size, recipe.tokenizer.add_tokens)
+        )
+    tokenizer = _wrap(_cached(path, learn))
     if kind == "bpe" and len(tokenizer) != vocab_size:
         warn(f"tokenizer.vocab_size: The data yields only {len(tokenizer):,} tokens, not {vocab_size:,}.")
     return tokenizer
@@ -72,6 +79,14 @@ def _sources(recipe: Recipe) -> list[ResolvedSource]:
     return [
         resolve(source, f"data.{name}[{index}]") for name, group in groups.items() for index, source in enumerate(group)
     ]
+
+
+def _start(texts: Iterable[str]) -> Iterator[str]:
+    left = _ROUGH_CHARACTERS
+    for text in texts:
+        yield text
+        if (left := left - len(text)) <= 0:
+            return
 
 
 def _learn_characters(texts: Iterable[str]) -> Tokenizer:

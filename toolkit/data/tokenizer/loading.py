@@ -20,12 +20,15 @@ if TYPE_CHECKING:
 _NAME_ANOTHER = "Set `tokenizer.name` to a model or folder that has a tokenizer.json."
 
 
-def load_tokenizer(recipe: Recipe) -> "PreTrainedTokenizerBase":
-    """The tokenizer to prepare data with and to save with the model. It always has EOS and padding tokens."""
+def load_tokenizer(recipe: Recipe, *, roughly: bool = False) -> "PreTrainedTokenizerBase":
+    """The tokenizer to prepare data with and to save with the model. It always has EOS and padding tokens.
+
+    `roughly` is for estimates: BPE yet to be learnt from a large corpus is learnt from its start, and not kept.
+    """
     settings = recipe.tokenizer
     template = read_template(settings.chat_template) if settings.chat_template is not None else None
     if settings.train:
-        tokenizer = learn_tokenizer(recipe, template)
+        tokenizer = learn_tokenizer(recipe, template, roughly=roughly)
     elif settings.name:
         tokenizer = _load_pretrained(settings.name, settings.revision, "tokenizer.name")
         if recipe.model.name and (own := _own_tokenizer(recipe.model.name, recipe.model.revision)):

@@ -1,0 +1,33 @@
+import peft
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.runs import GPT2, LLAMA
+from toolkit.models.flops import flops_per_token
+
+LENGTH = 32
+
+
+def model_of(architecture, **sizes):
+    config = AutoConfig.for_model(architecture, **sizes, vocab_size=96)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "lora"])
+def test_the_count_is_what_torch_counts_in_a_pass(kind):
+    model = model_of("gpt2", **GPT2) if kind == "gpt2" else model_of("llama", **LLAMA)
+    if kind == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+        model.enable_input_require_grads()
+    with FlopCounterMode(display=False) as counter:
+        model(input_ids=torch.zeros(1, LENGTH, dtype=torch.long)).logits.sum().backward()
+    assert flops_per_token(model, LENGTH) * LENGTH == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+
+def test_only_the_experts_that_a_token_meets_count():
+    mixture = model_of("mixtral", **LLAMA, num_local_experts=8, num_experts_per_tok=2)
+    dense = model_of("llama", **LLAMA | {"intermediate_size": 2 * LLAMA["intermediate_size"]})
+    routers = 6 * LLAMA["num_hidden_layers"] * 8 * LLAMA["hidden_size"]
+    assert flops_per_token(mixture, LENGTH) == flops_per_token(dense, LENGTH) + routers

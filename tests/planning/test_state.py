@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.models import build
+from tests.support.runs import pretrain_recipe, sft_recipe, train_here
+from toolkit.planning.memory import estimate_memory
+from toolkit.planning.state import checkpoint_bytes, state_of
+from toolkit.recipe.devices import device_type
+
+GPU = device_type("a100-80gb")
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch_fused", "muon", "adafactor", "sgd", "rmsprop", "adamw_8bit"])
+def test_a_checkpoint_is_as_large_as_planned(optim, tmp_path, setting_of):
+    path, overrides = pretrain_recipe(tmp_path, "llama"), [f"training.optim={optim}", "training.max_steps=1"]
+    run = Path(train_here(path, *overrides))
+    stored = sum(file.stat().st_size for file in run.glob("checkpoints/*/*.bin"))
+    assert checkpoint_bytes(setting_of(path, *overrides)) == pytest.approx(stored, rel=0.06)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_the_weights_take_what_the_built_models_do(stored, tmp_path, setting_of):
+    path = sft_recipe(tmp_path, dtype=stored)
+    for bf16, overrides in [(False, []), (True, []), (True, ["lora=null"]), (True, ["model.quantization=nf4"])]:
+        model = build(path, *overrides, bf16=bf16)
+        scales = (each.quant_state.absmax.nbytes for each in model.parameters() if hasattr(each, "quant_state"))
+        held = sum(parameter.nbytes for parameter in model.parameters()) + sum(scales)
+        assert state_of(setting_of(path, *overrides, f"training.bf16={bf16}"), 1).weights == held
+
+
+@pytest.mark.parametrize(
+    ("strategy", "bytes_for_a_parameter"),
+    [("ddp", 16), ("fsdp", 16 / 16), ("hsdp", 16 / 8), ("zero2", 2 + 14 / 16), ("zero3", 16 / 16)],
+)
+def test_each_strategy_holds_its_share(strategy, bytes_for_a_parameter, tmp_path, setting_of):
+    path = pretrain_recipe(tmp_path, "llama")
+    setting = setting_of(path, f"parallel.strategy={strategy}", "training.bf16=true", device=GPU, devices=16)
+    state = state_of(setting, 1)
+    assert state.weights + state.gradients + state.optimizer == bytes_for_a_parameter * setting.inventory.parameters
+
+
+def test_offloading_moves_the_state_to_the_host(tmp_path, setting_of):
+    path = pretrain_recipe(tmp_path, "llama")
+    plain, offloaded = (
+        setting_of(path, "parallel.strategy=fsdp", f"parallel.offload={on}", device=GPU, devices=8)
+        for on in (False, True)
+    )
+    before, after = estimate_memory(plain, 1), estimate_memory(offloaded, 1)
+    assert not {"weights", "gradients", "optimizer"} & after.parts.keys()
+    assert after.host - before.host == 16 * plain.inventory.parameters / 8

@@ -13,9 +13,11 @@
 #SBATCH --open-mode=append
 # shellcheck disable=SC1090,SC1091,SC2016,SC2317
 
-# The tasks save and pause once `warned` is in this folder, and keep `unfinished` there while the run is to go on.
+# The run saves and pauses once `warned` is in this folder, and leaves `unfinished` there if it is to go on.
 export TOOLKIT_JOB=$PWD/.toolkit-job-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
-trap 'mkdir -p "$TOOLKIT_JOB"; touch "$TOOLKIT_JOB/warned"' USR1
+warn() { mkdir -p "$TOOLKIT_JOB" && touch "$TOOLKIT_JOB/warned"; }
+job() { SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --Format="$1:"; }
+trap warn USR1
 trap 'rm -rf "$TOOLKIT_JOB"' EXIT
 
 # SLURM would not create a log's folder, so the log is opened here, unless sbatch was given --output.
@@ -25,27 +27,50 @@ if [[ /dev/stdout -ef /dev/null ]]; then
 fi
 mkdir -p "$TOOLKIT_JOB" && readlink "/proc/$$/fd/1" >"$TOOLKIT_JOB/log" || exit
 
-job() { squeue --noheader --jobs="$SLURM_JOB_ID" --Format="$1:"; }
+# With a short --time the signal would come at once, so such a job is warned after three quarters of it.
+left=$(($(job EndTime) - $(date +%s)))
+if ((0 < left && left < 2 * 300)); then
+    trap : USR1
+    rm -f "$TOOLKIT_JOB/warned"
+    { sleep $((left * 3 / 4)) && touch "$TOOLKIT_JOB/warned"; } &>/dev/null &
+fi
+
+# The nodes meet on a port of this job's own.
+unset MASTER_ADDR RANK
+export MASTER_PORT=$((10000 + SLURM_JOB_ID * 61 % 19000))
+while grep -qs "$(printf ':%04X ' "$MASTER_PORT")" /proc/net/tcp{,6}; do ((MASTER_PORT++)); done
+cpus=(${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
+
+export PATH="${PATH:+$PATH:}${PWD:?}/.venv/bin"
+
+tasks() {
+    exec srun --kill-on-bad-exit --export=ALL "${cpus[@]}" \
+    toolkit "$@"
+}
 
 carry_on() {
     rm "$TOOLKIT_JOB/unfinished" 2>/dev/null || return 0
     scontrol requeue "$SLURM_JOB_ID" && return
-    TOOLKIT_PREDECESSOR=$SLURM_JOB_ID sbatch --dependency="afterany:$SLURM_JOB_ID" --job-name="$SLURM_JOB_NAME" \
-        --partition="$SLURM_JOB_PARTITION" --nodes="$SLURM_JOB_NUM_NODES" --time="$(job TimeLimit)" "$0" "$@"
+    # A successor asks for what this job got, since sbatch's command line may have overruled the lines above.
+    mapfile -t same < <(squeue --noheader --jobs="$SLURM_JOB_ID" --format="$(printf -- '--%s\n' job-name=%j \
+        partition=%P account=%a qos=%q reservation=%v constraint=%f time=%l gres=%b)" |
+        sed -E '/=(\(null\)|N\/A)$/d; /^--gres/s,gres[:/],,g')
+    next=$(TOOLKIT_PREDECESSOR=$SLURM_JOB_ID sbatch --parsable --dependency="afterany:$SLURM_JOB_ID" "${same[@]}" \
+        --nodes="$SLURM_JOB_NUM_NODES" "${cpus[@]}" ${SLURM_MEM_PER_NODE:+"--mem=$SLURM_MEM_PER_NODE"} "$0" "$@") || return
+    echo "Job ${next%;*} continues the run."
+    (tasks record-job "${next%;*}") || true
 }
 trap '[[ $(job Reason) != TimeLimit ]] || carry_on "$@"' TERM
 
-export PATH="${PATH:+$PATH:}${PWD:?}/.venv/bin"
-
-srun --kill-on-bad-exit --export=ALL ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
-    toolkit train "$@" &
+tasks train "$@" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # A signal ends `wait` early.
 wait "$step"
 status=$?
 
-if [[ $(job State) != COMPLETING && ($status == 0 || -e $TOOLKIT_JOB/warned) && -e $TOOLKIT_JOB/unfinished ]]; then
-    carry_on "$@"
-    status=$?
-fi
-exit "$status"
+[[ $(job State) != COMPLETING ]] || exit "$status"  # Cancelled, or out of time.
+case $status in
+    0) carry_on "$@" ;;
+    138 | 143) touch "$TOOLKIT_JOB/unfinished" && carry_on "$@" ;;  # Preempted before it could catch the signal.
+    *) exit "$status" ;;
+esac

@@ -28,7 +28,7 @@ def run(*arguments):
     return CliRunner().invoke(build_app(), ["accelerate-config", *map(str, arguments)], catch_exceptions=False)
 
 
-@pytest.mark.parametrize("name", sorted({*EXAMPLES, *(path.stem for path in CONFIGS.iterdir())}))
+@pytest.mark.parametrize("name", sorted({*EXAMPLES, *(path.stem for path in CONFIGS.iterdir())} - {"tpu"}))
 def test_each_checked_in_config_is_the_generated_one_and_accelerate_reads_it(name):
     strategy, processes, nodes, kind = EXAMPLES[name]
     text = (file := CONFIGS / f"{name}.yaml").read_text()
@@ -41,6 +41,17 @@ def test_each_checked_in_config_is_the_generated_one_and_accelerate_reads_it(nam
     )
     assert config.mixed_precision is None
     assert "gradient_" not in text
+
+
+def test_the_tpu_config_starts_the_same_one_process_as_the_single_one():
+    tpu, single = (load_config_from_file(str(CONFIGS / f"{name}.yaml")) for name in ("tpu", "single"))
+    assert tpu == single
+
+
+def test_a_site_gives_the_numbers_that_the_flags_leave_open():
+    assert run("--site", "multi-node", "--strategy", "fsdp").stdout == (CONFIGS / "multi-node-fsdp.yaml").read_text()
+    assert "num_machines: 4\nnum_processes: 16\n" in run("--site", "leonardo").stdout
+    assert "num_machines: 3\nnum_processes: 12\n" in run("--site", "leonardo", "--nodes", 3).stdout
 
 
 def test_output_goes_to_a_file(tmp_path):

@@ -26,6 +26,7 @@ def test_nodes_meet_in_any_order_and_strangers_do_not_disturb_them(stage, node, 
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
         assert stranger.recv(1) == b""
     assert "Two nodes were started as node 1" in node(1).ends(2)
+    assert "Another job meets here" in node(1, launch_id="4712").ends(1)
     assert "only one node has --node-rank 0" in node(0).ends(2)
     stage.order("finish", 0, 1)
     assert "Hello from rank 0" in first.ends(0)

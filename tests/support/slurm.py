@@ -19,6 +19,7 @@ from tests.support.services import SERVICES_FOLDER, free_port, missing_service
 
 _SCRIPT = Path(__file__).with_name("slurm-cluster")
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged")
+_PREEMPTION = "PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE"
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED")
 
 
@@ -29,9 +30,13 @@ class Cluster:
             missing_service("SLURM needs root, and `apt-get install slurmctld slurmd slurm-client munge`.")
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))  # Short, since it holds sockets.
         self.environment = {"SLURM_CONF": str(self.folder / "slurm.conf")}
+        self._hurried = set()
         port = _three_free_ports()
         # A job's port follows from its id, and other clusters may share this loopback.
-        settings = {"CLUSTER_PORT": str(port), "CLUSTER_EXTRA_CONF": f"FirstJobId={port * 100}\n{extra_conf}"}
+        settings = {
+            "CLUSTER_PORT": str(port),
+            "CLUSTER_EXTRA_CONF": f"FirstJobId={port * 100}\n{_PREEMPTION}\n{extra_conf}",
+        }
         started = subprocess.run(
             [_SCRIPT, "up", self.folder], env=os.environ | settings, capture_output=True, text=True
         )
@@ -41,9 +46,9 @@ class Cluster:
         subprocess.run([_SCRIPT, "down", self.folder], check=True)
         shutil.rmtree(self.folder)
 
-    def run(self, *command, **options):
+    def run(self, *command, variables=None, **options):
         """The output of one of SLURM's commands, which has to succeed."""
-        environment = os.environ | self.environment
+        environment = os.environ | self.environment | (variables or {})
         done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, **options)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
@@ -63,14 +68,20 @@ class Cluster:
         """The state in which a job ends, however often it is requeued before."""
 
         def ending():
-            # SLURM holds a requeued job back for a while, which only slows a test down.
-            if (state := self.field(job, "State")) == "PENDING" and self.field(job, "Reason") == "BeginTime":
-                subprocess.run(
-                    ["scontrol", "update", f"JobId={job}", "StartTime=now"], env=os.environ | self.environment
-                )
-            return state in ENDED and state
+            self.hurry()
+            return (state := self.field(job, "State")) in ENDED and state
 
         return wait_for(ending, seconds)
+
+    def hurry(self):
+        """SLURM holds a requeued job back for a while, which only slows a test down."""
+        waiting = self.run("squeue", "--noheader", "--states=PENDING", "--Format=JobID,RestartCnt,Reason")
+        for job, restarts, reason, *_ in map(str.split, waiting.splitlines()):
+            if reason == "BeginTime" and (job, restarts) not in self._hurried:
+                self._hurried.add((job, restarts))
+                # Within the second in which it ended, a node would refuse the job's credential.
+                update = ["scontrol", "update", f"JobId={job}", "StartTime=now+3"]
+                subprocess.run(update, env=os.environ | self.environment, capture_output=True)  # It may have started.
 
     def cancel_all(self):
         if jobs := self.queued():

@@ -14,15 +14,22 @@ def accelerate_config(
     processes: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Processes on each node. Default: one for each GPU, or one.")
     ] = None,
-    nodes: Annotated[int, typer.Option(metavar="N", min=1, help="The number of nodes.")] = 1,
+    nodes: Annotated[int | None, typer.Option(metavar="N", min=1, help="The number of nodes. Default: one.")] = None,
+    site: Annotated[
+        str | None, typer.Option("--site", metavar="SITE", help="Take both numbers from a site profile.")
+    ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")] = None,
 ) -> None:
     """Write a config for `accelerate launch`."""
     from toolkit.launch.configs import annotated_config
     from toolkit.launch.layout import Layout
+    from toolkit.recipe.site import load_site
     from toolkit.workflows.launch import count_gpus
 
-    text = annotated_config(ParallelConfig(strategy=strategy), Layout(processes or max(count_gpus(), 1), nodes))
+    if site is not None:
+        profile = load_site(site)
+        processes, nodes = processes or max(profile.gpus_per_node, 1), nodes or profile.nodes
+    text = annotated_config(ParallelConfig(strategy=strategy), Layout(processes or max(count_gpus(), 1), nodes or 1))
     if output is None:
         typer.echo(text, nl=False)
         return

@@ -1,6 +1,7 @@
 """`toolkit train`."""
 
 import time
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -31,20 +32,32 @@ def train(
     from toolkit.launch.last_words import failing_once
     from toolkit.launch.layout import Request
     from toolkit.launch.outside import find_outside_launcher
+    from toolkit.launch.slurm.attempt import attempt
+    from toolkit.launch.slurm.login import refuse_login_node
+    from toolkit.launch.slurm.task import find_task
     from toolkit.recipe.load import read_recipe
     from toolkit.training.limits import Limits
     from toolkit.workflows.launch import launch_training, train_as_worker
 
+    refuse_login_node(recipe)
     request = Request(processes, nodes, node_rank, main_address)
-    outside = find_outside_launcher(request)
-    if outside is None:
-        limits = Limits(stop_at_step, _deadline(time_limit, started))
-        launch_training(read_recipe(recipe, overrides or []), request, limits, restart=restart)
-        return
-    with failing_once(outside.ranks.rank):
-        outside.join(request)
-        limits = Limits(stop_at_step, _deadline(time_limit, outside.started() or started))
-        train_as_worker(read_recipe(recipe, overrides or []), outside, limits, restart=restart)
+    if task := find_task():
+        request = task.complete(request)
+    with ExitStack() as stack:
+        if outside := find_outside_launcher(request):
+            stack.enter_context(failing_once(outside.ranks.rank))
+            outside.join(request)
+            started = outside.started() or started
+        limits = Limits(stop_at_step, _deadline(time_limit, started), task.warning if task else None)
+        loaded = read_recipe(recipe, overrides or [])
+        if task:
+            with loaded.locating():
+                stack.enter_context(attempt(task, loaded.recipe.output_dir, restart=restart))
+            restart = False  # The attempt has seen to it.
+        if outside:
+            train_as_worker(loaded, outside, limits, restart=restart)
+        else:
+            launch_training(loaded, request, limits, restart=restart)
 
 
 def _deadline(time_limit: str | None, started: float) -> float | None:

@@ -1,20 +1,25 @@
 """Why a process failed, in a form that can travel to whoever prints it."""
 
-import re
 import signal
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
 
 from pydantic import BaseModel
 
 from toolkit.errors import InputError, Problem, RunError, ToolkitError
+from toolkit.runs.cause import correct_reason, is_lost_peer
+from toolkit.runs.folder import RunFolder
+from toolkit.runs.patience import describe
+from toolkit.runs.record import timestamp
 from toolkit.storage import without_secrets
 
 CONTINUE = "The same command continues from the last checkpoint."
-_LOST_PEER = re.compile(
-    r"\bDist(Network|Store)Error|gloo/transport|by (remote )?peer|remote process exited|NCCL communicator was aborted"
-)
+
+
+class Interrupted(RunError):
+    """A signal ended the launch without a save. Nothing had gone wrong."""
 
 
 class Failure(BaseModel):
@@ -22,6 +27,7 @@ class Failure(BaseModel):
     is_input: bool = False
     is_echo: bool = False
     """Most likely a mere consequence of another process's failure."""
+    is_interruption: bool = False
     traceback: str = ""
 
     @classmethod
@@ -33,11 +39,11 @@ class Failure(BaseModel):
         if isinstance(error, ToolkitError):
             problems = [Problem(*map(_printable, astuple(problem))) for problem in error.problems]
             is_input = isinstance(error, InputError)
-            is_echo = not is_input and _LOST_PEER.search(f"{error} {error.__cause__!r}") is not None
+            is_echo = not is_input and is_lost_peer(f"{error} {error.__cause__!r}")
             return cls(problems=problems, is_input=is_input, is_echo=is_echo)
         whole = _printable("".join(traceback.format_exception_only(error)))
         summary = whole.partition("\n")[0]
-        if _LOST_PEER.search(whole):
+        if is_lost_peer(whole):
             cause = f"It lost contact with another process: {summary}"
             return cls(
                 problems=[Problem(who, cause, f"Check the other nodes and the network. {CONTINUE}")], is_echo=True
@@ -68,12 +74,26 @@ class Failure(BaseModel):
 
     def as_error(self) -> ToolkitError:
         first, *more = self.problems
-        return (InputError if self.is_input else RunError)(first.place, first.cause, first.remedy, more)
+        kind = InputError if self.is_input else Interrupted if self.is_interruption else RunError
+        return kind(first.place, first.cause, first.remedy, more)
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:
     """`failures` are in the order in which they became known."""
     return min(failures, key=lambda failure: failure.is_echo, default=None)
+
+
+@contextmanager
+def recording_cause(output_dir: str) -> Iterator[None]:
+    """Around a launch: the run's `reason` becomes the first cause, which rank 0 may not have learnt."""
+    started = timestamp()
+    try:
+        yield
+    except ToolkitError as error:
+        if not isinstance(error, Interrupted):
+            with suppress(Exception):  # The store's own trouble must not hide the failure.
+                correct_reason(RunFolder(output_dir), describe(error), since=started)
+        raise
 
 
 def _printable(text: str) -> str:

@@ -43,6 +43,8 @@ class Request:
     nodes: int | None = None
     node_rank: int | None = None
     main_address: str | None = None
+    launch_id: str = ""
+    """No flag: a scheduler's name for the launch."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Layout:
     node_rank: int = 0
     main_address: Address | None = None
     """Where the nodes meet, when there are several."""
+    launch_id: str = ""
+    """A node that comes with another one belongs to another job."""
 
     @property
     def size(self) -> int:
@@ -76,7 +80,7 @@ def choose_layout(request: Request, gpus: int) -> Layout:
         raise InputError("--node-rank", "Each node needs its number.", f"Give each one of 0 to {nodes - 1}.")
     if address is None:
         raise InputError("--main-address", "The nodes need a place to meet.", "Give each of them node 0's HOST:PORT.")
-    return Layout(processes, nodes, request.node_rank, address)
+    return Layout(processes, nodes, request.node_rank, address, request.launch_id)
 
 
 def check_gpus(processes: int, gpus: int, place: str) -> None:

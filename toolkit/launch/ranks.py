@@ -88,6 +88,9 @@ def _main_host(environ: Mapping[str, str], ranks: Ranks) -> str:
         shown = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True, timeout=60).stdout
         if address := re.search(r"\bNodeAddr=(\S+)", shown):
             return address[1]
+    # A container has no scontrol, and a job script runs srun on the first node.
+    if environ.get("TOOLKIT_JOB") and environ.get("SLURM_LAUNCH_NODE_IPADDR"):
+        return environ["SLURM_LAUNCH_NODE_IPADDR"]
     raise InputError("srun", f"The address of the first node, {name}, is unknown here.", "Export it as MASTER_ADDR.")
 
 

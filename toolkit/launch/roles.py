@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from toolkit.console import console
 from toolkit.launch.accelerate_settings import forget_accelerate
@@ -59,6 +60,7 @@ class Job:
     stop_at_step: int | None = None
     deadline: float | None = None
     """On the clock of `time.monotonic`, which all processes of a machine share."""
+    warning: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def run_preparation(job: Job, _: Announce) -> None:
 
 def run_worker(job: Job, announce: Announce) -> None:
     deadline = None if job.deadline is None else job.deadline - _EXIT_SECONDS
-    limits = _AnnouncingLimits(job.stop_at_step, deadline, announce=announce)
+    limits = _AnnouncingLimits(job.stop_at_step, deadline, job.warning, announce=announce)
     # Only the launcher ends a worker early: one that died of a signal would take rank 0's export along.
     for number in PAUSE_SIGNALS:
         signal.signal(number, lambda *_: limits.signalled.set())

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from toolkit.console import say
+from toolkit.errors import Problem
 from toolkit.launch.configs import accelerate_config
 from toolkit.launch.crew import Crew
 from toolkit.launch.failure import CONTINUE, Failure
@@ -114,13 +115,11 @@ class _Supervisor:
             heard = self._signals.pop(0)
             if self._is_pausing:
                 if heard == signal.SIGINT:
-                    self._interruption = Failure.saying(
-                        "Ctrl-C", "The run was ended without waiting for a save.", CONTINUE
-                    )
+                    problem = Problem("Ctrl-C", "The run was ended without waiting for a save.", CONTINUE)
+                    self._interruption = Failure(problems=[problem], is_interruption=True)
             elif sum(worker.can_pause for worker in self._crew.workers) < self._layout.processes:
-                self._interruption = Failure.saying(
-                    heard.name, "The launch was ended before training began.", "Nothing is lost; run the command again."
-                )
+                cause, remedy = "The launch was ended before training began.", "Nothing is lost; run the command again."
+                self._interruption = Failure(problems=[Problem(heard.name, cause, remedy)], is_interruption=True)
             else:
                 self._is_pausing = True
                 self._crew.pause()

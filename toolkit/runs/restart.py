@@ -13,7 +13,15 @@ from toolkit.runs.record import RECORD
 
 def is_requeued() -> bool:
     """A scheduler repeats the command as it was typed, and must not throw the run away each time."""
-    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    marks = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "TOOLKIT_PREDECESSOR")
+    return any(os.environ.get(name, "0") != "0" for name in marks)
+
+
+def restart_once(folder: RunFolder) -> None:
+    if is_requeued():
+        say("This job was requeued, so --restart is not applied again.")
+    else:
+        move_aside(folder)
 
 
 def move_aside(folder: RunFolder) -> None:

@@ -5,7 +5,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType
+
+OUTSIDE_REASONS = ("a signal came", "the job's time limit was near")
+"""The reasons for a pause that the user did not ask for, after which a job has the run continued."""
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -15,6 +19,8 @@ class Limits:
     stop_at_step: int | None = None
     deadline: float | None = None
     """On the clock of `time.monotonic`."""
+    warning: Path | None = None
+    """The file that a job script creates when SLURM warns it. Unlike a signal, it cannot come too early."""
     signalled: threading.Event = field(default_factory=threading.Event)
 
     @contextmanager

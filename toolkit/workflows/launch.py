@@ -1,14 +1,17 @@
 """From one command to a run's processes: train in place, as an outside launcher's worker, or through our own."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
 from toolkit.launch.accelerate_settings import forget_accelerate, reconcile
+from toolkit.launch.failure import recording_cause
 from toolkit.launch.layout import Request, choose_layout
 from toolkit.launch.outside import Outside
 from toolkit.launch.ranks import Ranks, forget_ranks
 from toolkit.launch.roles import Job
+from toolkit.launch.slurm.task import check_job_gpus
 from toolkit.launch.supervisor import launch
 from toolkit.recipe.load import LoadedRecipe
 from toolkit.runs.access import check_writable
@@ -27,7 +30,7 @@ def launch_training(loaded: LoadedRecipe, request: Request, limits: Limits, *, r
         _work(*place_on_xla(loaded, request, backend), limits, restart=restart)
         return
     with loaded.locating():
-        layout = choose_layout(request, 0 if loaded.recipe.training.use_cpu else count_gpus())
+        layout = choose_layout(request, _gpus_to_use(loaded))
         loaded, placement = _place(loaded, Ranks(size=layout.size, nodes=layout.nodes))
     forget_ranks(os.environ)
     work = partial(_work, loaded, restart=restart)
@@ -35,8 +38,9 @@ def launch_training(loaded: LoadedRecipe, request: Request, limits: Limits, *, r
         work(placement, limits)
         return
     prepare = partial(_prepare, loaded, is_main_node=layout.node_rank == 0)
-    job = Job(prepare, work, placement.parallel, limits.stop_at_step, limits.deadline)
-    launch(job, layout, timeout=loaded.recipe.training.ddp_timeout)
+    job = Job(prepare, work, placement.parallel, limits.stop_at_step, limits.deadline, limits.warning)
+    with recording_cause(loaded.recipe.output_dir) if layout.node_rank == 0 else nullcontext():
+        launch(job, layout, timeout=loaded.recipe.training.ddp_timeout)
 
 
 def train_as_worker(loaded: LoadedRecipe, outside: Outside, limits: Limits, *, restart: bool = False) -> None:
@@ -45,7 +49,7 @@ def train_as_worker(loaded: LoadedRecipe, outside: Outside, limits: Limits, *, r
         return
     with loaded.locating():
         loaded, placement = _place(loaded, outside.ranks)
-        outside.check_devices(0 if loaded.recipe.training.use_cpu else count_gpus())
+        outside.check_devices(_gpus_to_use(loaded))
     if placement.size == 1:
         forget_ranks(os.environ)
     _work(loaded, placement, limits, restart=restart)
@@ -55,6 +59,13 @@ def count_gpus() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def _gpus_to_use(loaded: LoadedRecipe) -> int:
+    if loaded.recipe.training.use_cpu:
+        return 0
+    check_job_gpus(gpus := count_gpus())
+    return gpus
 
 
 def _place(loaded: LoadedRecipe, ranks: Ranks) -> tuple[LoadedRecipe, Placement]:

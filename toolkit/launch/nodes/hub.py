@@ -71,6 +71,10 @@ class Hub:
                 self._end(seat, lost(str(seat.node)))
 
     def _admit(self, seat: _Seat) -> bool:
+        if seat.node.launch_id != self._main.launch_id:
+            failure = Failure.saying(str(self._address), "Another job meets here.", "Give each run a port of its own.")
+            send(seat.connection, Message(kind="end", failure=failure))
+            return False
         with self._lock:
             objection = self._objection(seat.node)
             if objection is None and self._verdict is None:

@@ -156,7 +156,13 @@ def meet(layout: Layout, timeout: float) -> Iterator[Peers]:
         if layout.main_address is None:
             yield Alone(stack.enter_context(reserved_port()))
             return
-        node = Node(rank=layout.node_rank, host=socket.gethostname(), nodes=layout.nodes, processes=layout.processes)
+        node = Node(
+            rank=layout.node_rank,
+            host=socket.gethostname(),
+            nodes=layout.nodes,
+            processes=layout.processes,
+            launch_id=layout.launch_id,
+        )
         if node.rank == 0:
             stack.enter_context(closing(Hub(layout.main_address, node, stack.enter_context(reserved_port()), timeout)))
         yield stack.enter_context(closing(Together(layout.main_address, node, timeout)))

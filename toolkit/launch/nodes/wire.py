@@ -19,6 +19,7 @@ class Node(BaseModel):
     host: str
     nodes: int
     processes: int
+    launch_id: str = ""
 
     def __str__(self) -> str:
         return f"node {self.rank} ({self.host})"

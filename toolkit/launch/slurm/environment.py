@@ -17,9 +17,15 @@ _HOST_PREFIXES = ("APPTAINER", "SINGULARITY", "DOCKER_", "ENROOT_", "SLURM_", "S
 # Docker alone starts with an empty environment. Values are passed by name, so that none is on a command line.
 _DOCKER_PREFIXES = "SLURM|SLURMD|TOOLKIT|MASTER|NCCL|GLOO|OMP|TORCH|PYTORCH|HF|WANDB|MLFLOW|AWS|GOOGLE"
 _DOCKER_NAMES = ("HOME", "USER", "TERM", "WORK", "SCRATCH", "https?_proxy", "no_proxy")
+_SET_BY_THE_IMAGE = {"PWD", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH"}
 _LOAD_MODULE_COMMAND = """\
 # Only a login shell has `module`, and its profile may replace PATH.
 type module &>/dev/null || { before=$PATH; source /etc/profile; PATH=$before:$PATH; }"""
+_SHOW = r"""binds=()
+show() {  # PATH [INSIDE [ro]]. --bind would split a path at its commas; --mount reads quoted CSV.
+    set -- "${@//\"/\"\"}"
+    binds+=("--mount=type=bind,\"src=$1\",\"dst=${2:-$1}\"${3:+,ro}")
+}"""
 
 
 def site_command(
@@ -47,7 +53,7 @@ def set_up(site: Site, *, offline: bool) -> str:
     if site.container is None:
         lines += _python_environment(site, offline)
     else:
-        lines.append(f"binds=({' '.join(_binds(site.container))})")
+        lines += _binds(site.container)
     return "\n".join(lines)
 
 
@@ -91,17 +97,19 @@ def _python_environment(site: Site, offline: bool) -> list[str]:
 
 
 def _binds(container: Container) -> list[str]:
-    paths = ["$PWD", *(["$HOME"] if container.runtime == "docker" else []), *container.binds]
-    if container.runtime != "apptainer":
-        paths = [path if ":" in path else f"{path}:{path}" for path in paths]
-    return [word(path.replace(":~", ":${HOME}")) for path in paths]
+    """Lines that fill the array `binds`."""
+    written = ["$PWD", *(["$HOME"] if container.runtime == "docker" else []), *container.binds]
+    binds = [[word(part) for part in bind.removesuffix(":rw").split(":")] for bind in written]
+    if container.runtime == "apptainer":
+        return [_SHOW, *(f"show {' '.join(parts)}" for parts in binds)]
+    return [f"binds=({' '.join(':'.join(parts * 2 if len(parts) == 1 else parts) for parts in binds)})"]
 
 
 def _container(site: Site, container: Container, *, gpus: bool, is_terminal: bool, has_srun: bool) -> list[str]:
     image, options = word(container.image), [word(option) for option in container.options]
     if container.runtime == "apptainer":
         flags = ["--no-eval", *(["--nv"] if gpus else []), '--pwd "$PWD"', *options]
-        return [f'apptainer exec {" ".join(flags)} "${{binds[@]/#/--bind=}}" {image}']
+        return [f'apptainer exec {" ".join(flags)} "${{binds[@]}}" {image}']
     if container.runtime == "pyxis":
         mounts = '--container-mounts="$(IFS=,; echo "${binds[*]}")"'
         pyxis = " ".join([f"--container-image={image}", mounts, '--container-workdir="$PWD"', *options])
@@ -109,7 +117,7 @@ def _container(site: Site, container: Container, *, gpus: bool, is_terminal: boo
     used = {
         name for text in (*site.env.values(), site.activate, site.conda, site.uv) for name in variables_in(text or "")
     }
-    names = "|".join([f"({_DOCKER_PREFIXES})_.*", *_DOCKER_NAMES, *sorted(used - site.env.keys() - {"PWD"})])
+    names = "|".join([f"({_DOCKER_PREFIXES})_.*", *_DOCKER_NAMES, *sorted(used - _SET_BY_THE_IMAGE)])
     flags = [f"--rm --init --interactive{' --tty' if is_terminal else ''} --network=host --shm-size=16g"]
     # Docker's daemon stands outside the job, so it has to be told which GPUs are the job's.
     flags += [r'--gpus="\"device=${SLURM_STEP_GPUS:-$SLURM_JOB_GPUS}\""'] if gpus else []

@@ -15,7 +15,7 @@ from toolkit.recipe.site_rules import LOG_OPTIONS
 _TEMPLATE = Path(__file__).with_name("job.sh.jinja")
 _LOG = "logs/%x-%j.out"
 # Since SLURM 22.05 a step does not inherit --cpus-per-task.
-_SRUN = ("--kill-on-bad-exit", "--export=ALL", '${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}')
+_SRUN = ("--kill-on-bad-exit", "--export=ALL", '"${cpus[@]}"')
 
 
 def job_script(
@@ -34,8 +34,9 @@ def job_script(
         output=log_word(logs["output"]),
         error=log_word(logs["error"]) if "error" in logs else None,
         requeue=site.requeue,
+        warning=site.warning_seconds,
         set_up=set_up(site, offline=site.offline),
-        run=run_in(site, 'toolkit train "$@"', srun=_SRUN, offline=site.offline, gpus=site.gpus_per_node > 0),
+        run=run_in(site, 'toolkit "$@"', srun=_SRUN, offline=site.offline, gpus=site.gpus_per_node > 0),
     )
 
 

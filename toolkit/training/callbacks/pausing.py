@@ -6,10 +6,11 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from toolkit.training.limits import Limits
+from toolkit.training.limits import OUTSIDE_REASONS, Limits
 from toolkit.training.world import World
 
-_REASONS = (None, "--stop-at-step was reached", "--time-limit was near", "a stop was requested", "a signal came")
+# The last that applies is given, so that a job is not requeued when the user, too, wanted it to end.
+_REASONS = (None, *OUTSIDE_REASONS, "--stop-at-step was reached", "--time-limit was near", "a stop was requested")
 _EXIT_SECONDS = 3.0
 
 
@@ -34,10 +35,11 @@ class Pausing(TrainerCallback):
     def _decide(self, state: TrainerState, control: TrainerControl, *, is_time_short: bool) -> None:
         wishes = (
             True,
+            self._limits.signalled.is_set(),
+            self._world.rank == 0 and self._limits.warning is not None and self._limits.warning.exists(),
             state.global_step >= (self._limits.stop_at_step or state.max_steps),
             is_time_short,
             self._is_requested(),
-            self._limits.signalled.is_set(),
         )
         self.reason = _REASONS[self._world.highest(max(index for index, wish in enumerate(wishes) if wish))]
         control.should_training_stop |= self.reason is not None

@@ -25,7 +25,9 @@ class JobRecord(BaseModel):
     """The job array that this job waits for."""
 
 
-def record_job(folder: RunFolder, job_id: str, name: str | None, log: str | None, preparation: str | None = None) -> None:
+def record_job(
+    folder: RunFolder, job_id: str, name: str | None, log: str | None, preparation: str | None = None
+) -> None:
     job = JobRecord(id=job_id, name=name, log=log, last_attempt=last_attempt(folder), preparation=preparation)
     folder.write(f"{JOBS}/{_PREFIX}{job_id}.json", job.model_dump_json(indent=2).encode() + b"\n")
 

@@ -3,7 +3,8 @@
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -21,8 +22,12 @@ from toolkit.training.placement import Placement
 from toolkit.training.world import World
 
 
+def joined(placement: Placement, training: TrainingConfig) -> AbstractContextManager[World]:
+    return (_joined_as_hosts if placement.chips else _joined_as_ranks)(placement, training)
+
+
 @contextmanager
-def joined(placement: Placement, training: TrainingConfig) -> Iterator[World]:
+def _joined_as_ranks(placement: Placement, training: TrainingConfig) -> Iterator[World]:
     device = choose_device(use_cpu=training.use_cpu, local_rank=placement.local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -32,15 +37,37 @@ def joined(placement: Placement, training: TrainingConfig) -> Iterator[World]:
     if device.type == "cuda":
         # DDP and DeepSpeed take this for the GPU's index, which is 0 where each task is shown only its own GPU.
         os.environ["LOCAL_RANK"] = str(device.index)
-    timeout = timedelta(seconds=training.ddp_timeout)
+    meeting: dict[str, Any] = {}
+    if placement.size == 1:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")  # DeepSpeed reads them.
+        meeting = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     # Offloaded state lives on the host, so a GPU run needs gloo as well.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    with _process_group(placement, training, backend, meeting) as group:
+        yield World(device, placement.rank, placement.size, placement.parallel.tensor, group)
+
+
+@contextmanager
+def _joined_as_hosts(placement: Placement, training: TrainingConfig) -> Iterator[World]:
+    """XLA moves the tensors. The hosts still have to agree on small things, which they do over gloo."""
+    from toolkit.training.xla.hosts import find_pod
+
+    world, address = World.of_host(placement), find_pod().main_address
+    if address is None:
+        yield world
+        return
+    meeting = {"init_method": f"tcp://{address[0]}:{address[1]}", "rank": placement.rank, "world_size": placement.size}
+    with _process_group(placement, training, "gloo", meeting) as group:
+        yield replace(world, group=group)
+
+
+@contextmanager
+def _process_group(
+    placement: Placement, training: TrainingConfig, backend: str, meeting: dict[str, Any]
+) -> Iterator[dist.ProcessGroup]:
+    timeout = timedelta(seconds=training.ddp_timeout)
     try:
-        if placement.size == 1:
-            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")  # DeepSpeed reads them.
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        else:
-            dist.init_process_group(backend, timeout=timeout)
+        dist.init_process_group(backend, timeout=timeout, **meeting)
     except dist.DistError as error:
         raise RunError(
             f"rank {placement.rank} on {socket.gethostname()}",
@@ -51,7 +78,7 @@ def joined(placement: Placement, training: TrainingConfig) -> Iterator[World]:
         cause = f"this is rank {dist.get_rank()} of {dist.get_world_size()}, not {placement.rank} of {placement.size}."
         raise RunError("the launch", cause, "Unset RANK and WORLD_SIZE, or leave them to one launcher.")
     group = dist.new_group(backend="gloo", timeout=timeout)
-    yield World(device, placement.rank, placement.size, placement.parallel.tensor, group)
+    yield group
     # Not after a failure: leaving waits for the other ranks, which may be stuck in a collective or gone.
     dist.barrier(group)
     dist.destroy_process_group()

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from toolkit.training.placement import Placement
+
 Value = TypeVar("Value")
 
 
@@ -23,6 +25,13 @@ class World:
     group: dist.ProcessGroup | None = None
     lanes: int = 1
     """Among how many of its own devices a rank divides its rows, which is more than one only under XLA."""
+
+    @classmethod
+    def of_host(cls, placement: Placement) -> "World":
+        """Under XLA a rank is a host: several share their rows only where a layer's slices outnumber its chips."""
+        chips, tensor = placement.chips // placement.size, placement.parallel.tensor
+        sharing, lanes = max(tensor // chips, 1), max(chips // tensor, 1)
+        return cls(torch.device("xla", 0), placement.rank, placement.size, sharing, lanes=lanes)
 
     @property
     def is_main(self) -> bool:

@@ -21,11 +21,18 @@ def _plain_errors() -> Iterator[None]:
         raise cause from None
 
 
-def save_together(tensors: dict[str, torch.Tensor], writer: dcp.StorageWriter, group: dist.ProcessGroup | None) -> None:
+def save_together(
+    tensors: dict[str, torch.Tensor],
+    writer: dcp.StorageWriter,
+    group: dist.ProcessGroup | None,
+    planner: dcp.SavePlanner | None = None,
+) -> None:
     with _plain_errors():
-        dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
+        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
 
 
-def load_alone(targets: dict[str, torch.Tensor], reader: dcp.StorageReader) -> None:
+def load_alone(
+    targets: dict[str, torch.Tensor], reader: dcp.StorageReader, planner: dcp.LoadPlanner | None = None
+) -> None:
     with _plain_errors():
-        dcp.load(targets, storage_reader=reader, no_dist=True)
+        dcp.load(targets, storage_reader=reader, planner=planner, no_dist=True)

@@ -1,6 +1,7 @@
 """Reading tensors from a checkpoint, in whatever sharding the reader has, checking each byte that is read."""
 
 import json
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -60,13 +61,13 @@ class CheckpointReader(StorageReader):
             raise DamagedCheckpoint(f"{name} has an unknown type")
         return dtype
 
-    def load_into(self, targets: dict[str, torch.Tensor]) -> None:
+    def load_into(self, targets: dict[str, torch.Tensor], planner: LoadPlanner | None = None) -> None:
         """Fill `targets` in place. Each rank reads what its shards need, and no collective runs."""
         for name, target in targets.items():
             if name not in self.tensors or self.tensors[name].shape != tuple(target.shape):
                 raise DamagedCheckpoint(f"it has no {name} of shape {tuple(target.shape)}")
         self._wanted = list(targets)
-        load_alone(targets, self)
+        load_alone(targets, self, planner)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         def describe(name: str) -> TensorStorageMetadata:
@@ -77,6 +78,8 @@ class CheckpointReader(StorageReader):
         return Metadata({name: describe(name) for name in self._wanted})
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        planning = threading.Lock()  # XLA's planner counts what each tensor still lacks.
+
         @torch.no_grad()
         def read(item: ReadItem) -> None:
             name = item.storage_index.fqn
@@ -85,8 +88,9 @@ class CheckpointReader(StorageReader):
             values = torch.frombuffer(self._bytes_of(chunk, name), dtype=self.dtype(name)).view(chunk.sizes)
             for dimension, (offset, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
                 values = values.narrow(dimension, offset, length)
-            target = planner.resolve_tensor(item)
-            planner.commit_tensor(item, target.copy_(values))
+            with planning:
+                target = planner.resolve_tensor(item)
+                planner.commit_tensor(item, target.copy_(values))
 
         with ThreadPoolExecutor(_REMOTE_READERS if self._checkpoint.folder.is_remote else 1) as pool:
             list(pool.map(read, plan.items))

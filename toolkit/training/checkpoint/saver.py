@@ -106,7 +106,7 @@ class Saver:
         state = self._state.collect()
         tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         scalars = {name: value for name, value in state.items() if name not in tensors}
-        save_together(tensors, self._stage, self._world.group)
+        save_together(tensors, self._stage, self._world.group, self._state.planner())
         scalars["progress"] = asdict(progress)
 
         def store() -> None:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.distributed.checkpoint import SavePlanner
 from transformers import Trainer
 
 from toolkit.training.checkpoint.layout import OPTIMIZER, WEIGHTS
@@ -16,6 +17,10 @@ class TrainingState(Protocol):
         """Tensors, sharded or not, and the plain numbers that some optimizers keep."""
 
     def restore(self, reader: CheckpointReader) -> None: ...
+
+    def planner(self) -> SavePlanner | None:
+        """For one save, where DCP's default cannot tell how the tensors are sharded."""
+        return None
 
 
 def learnt_weights(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -42,7 +47,7 @@ def optimizer_keys(reader: CheckpointReader) -> dict[str, dict[str, str]]:
     return keys
 
 
-class TorchState:
+class TorchState(TrainingState):
     """The state of one process, DDP, FSDP or tensor parallelism, where each value is a tensor or a DTensor."""
 
     def __init__(self, trainer: Trainer) -> None:

@@ -8,14 +8,14 @@ from transformers import Trainer
 from toolkit.runs.checkpoints import DamagedCheckpoint
 from toolkit.training.checkpoint.layout import OPTIMIZER, WEIGHTS
 from toolkit.training.checkpoint.reader import CheckpointReader
-from toolkit.training.checkpoint.state import learnt_buffers
+from toolkit.training.checkpoint.state import TrainingState, learnt_buffers
 from toolkit.training.world import World
 from toolkit.upstream import zero
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class ZeroState:
+class ZeroState(TrainingState):
     """ZeRO's partitions are slices of flat buffers. Each tensor is gathered in turn, and one rank keeps it."""
 
     def __init__(self, trainer: Trainer, world: World) -> None:

@@ -44,3 +44,9 @@ class Grid:
                 index = index * self.sizes[axis] + position[axis]
             box.append(slice(index * length, (index + 1) * length))
         return tuple(box)
+
+    def rows_of_chips(self, chips: list[int], rows: int) -> list[slice]:
+        """Which of their host's rows its `chips` get, in a pass of `rows` rows in all."""
+        boxes = [self.box(chip, (rows,), (DATA,))[0] for chip in chips]
+        first = min(box.start for box in boxes)
+        return [slice(box.start - first, box.stop - first) for box in boxes]

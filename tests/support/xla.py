@@ -1,0 +1,29 @@
+"""Training on four of XLA's CPU devices, in the environment that `make test-tpu` builds."""
+
+import os
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+
+from toolkit.launch.layout import Request
+from toolkit.recipe.load import read_recipe
+from toolkit.training.limits import Limits
+from toolkit.workflows.train import train
+from toolkit.workflows.xla import place_on_xla
+
+DEVICES = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "4"}
+
+needs_xla = pytest.mark.skipif(find_spec("torch_xla") is None, reason="needs torch-xla: run `make test-tpu`")
+
+
+def on_xla():
+    """The runtime outlives this, but a run that is started outside it trains on the plain CPU."""
+    return mock.patch.dict(os.environ, DEVICES, XLA_USE_SPMD="1")
+
+
+def train_on_xla(recipe, run, *overrides, stop_at_step=None, callbacks=()):
+    with on_xla():
+        loaded, placement = place_on_xla(read_recipe(str(recipe), [f"output_dir={run}", *overrides]), Request(), "CPU")
+        train(loaded.recipe, Limits(stop_at_step), placement=placement, callbacks=callbacks)
+    return run

@@ -58,11 +58,10 @@ export NCCL_DEBUG=INFO
 export HF_HUB_CACHE="${FAST:?}/huggingface/hub"
 export HF_DATASETS_CACHE="${SCRATCH:?}/huggingface/datasets"
 export TOOLKIT_CACHE="${SCRATCH:?}/toolkit"
-source "${WORK:?}/venv/bin/activate" || exit
+activate() { source "${WORK:?}/venv/bin/activate"; }; activate || exit
 
 tasks() {
-    exec srun --kill-on-bad-exit --export=ALL "${cpus[@]}" \
-    toolkit "$@"
+    exec srun --kill-on-bad-exit --export=ALL "${cpus[@]}" toolkit "$@"
 }
 
 carry_on() {

@@ -44,8 +44,7 @@ cpus=(${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
 export PATH="${PATH:+$PATH:}${PWD:?}/.venv/bin"
 
 tasks() {
-    exec srun --kill-on-bad-exit --export=ALL "${cpus[@]}" \
-    toolkit "$@"
+    exec srun --kill-on-bad-exit --export=ALL "${cpus[@]}" toolkit "$@"
 }
 
 carry_on() {

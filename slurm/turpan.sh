@@ -54,19 +54,19 @@ show /work
 
 tasks() {
     exec srun --kill-on-bad-exit --export=ALL "${cpus[@]}" \
-    apptainer exec --no-eval --nv --pwd "$PWD" "${binds[@]}" "${TURPAN_IMAGE:?}" \
-    bash -c '
-        export HF_HUB_OFFLINE=1
-        export WANDB_MODE=offline
-        export PATH="${PATH:+$PATH:}${HOME:?}/.local/bin"
-        export UV_CACHE_DIR="/tmpdir/${USER:?}/cache/uv"
-        export HF_HUB_CACHE="/tmpdir/${USER:?}/cache/huggingface/hub"
-        export HF_DATASETS_CACHE="/tmpdir/${USER:?}/cache/huggingface/datasets"
-        export TOOLKIT_CACHE="/tmpdir/${USER:?}/cache/toolkit"
-        export UV_PROJECT_ENVIRONMENT="/tmpdir/${USER:?}/envs/toolkit"
-        export VIRTUAL_ENV="$UV_PROJECT_ENVIRONMENT"
-        exec uv run --no-sync "$@"
-    ' toolkit toolkit "$@"
+        apptainer exec --no-eval --nv --pwd "$PWD" "${binds[@]}" "${TURPAN_IMAGE:?}" \
+        bash -c '
+            export HF_HUB_OFFLINE=1
+            export WANDB_MODE=offline
+            export PATH="${PATH:+$PATH:}${HOME:?}/.local/bin"
+            export UV_CACHE_DIR="/tmpdir/${USER:?}/cache/uv"
+            export HF_HUB_CACHE="/tmpdir/${USER:?}/cache/huggingface/hub"
+            export HF_DATASETS_CACHE="/tmpdir/${USER:?}/cache/huggingface/datasets"
+            export TOOLKIT_CACHE="/tmpdir/${USER:?}/cache/toolkit"
+            export UV_PROJECT_ENVIRONMENT="/tmpdir/${USER:?}/envs/toolkit"
+            export VIRTUAL_ENV="$UV_PROJECT_ENVIRONMENT"
+            exec uv run --no-sync "$@"
+        ' bash toolkit "$@"
 }
 
 carry_on() {

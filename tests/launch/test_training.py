@@ -101,7 +101,7 @@ def test_ctrl_c_pauses(stage, recipe, run):
 
 
 @pytest.mark.full
-def test_a_killed_rank_is_the_last_thing_printed(stage, recipe):
+def test_a_killed_rank_is_the_last_thing_printed_and_the_runs_reason(stage, recipe, run):
     launch = stage.start(*TOOLKIT, "train", recipe, *ENDLESS, "--processes", 2)
     stage.wait_for(lambda: "step 5/" in launch.output)
     family = psutil.Process(launch.process.pid).children(recursive=True)
@@ -109,6 +109,7 @@ def test_a_killed_rank_is_the_last_thing_printed(stage, recipe):
     output = launch.ends(1)
     assert output.splitlines()[-2].startswith("error: rank 1: It was killed by SIGKILL")
     assert "Traceback" not in output
+    assert status(stage, run)["reason"].startswith("rank 1: It was killed by SIGKILL")
 
 
 def test_an_error_in_a_child_names_the_file_and_line(stage, recipe, run):

@@ -80,11 +80,12 @@ class Site(Section):
 
     @property
     def warning_seconds(self) -> int:
-        if self.warning is not None:
-            return max(round(seconds_in(self.warning)), 1)
-        return (
-            _USUAL_WARNING_SECONDS if self.time_seconds is None else min(_USUAL_WARNING_SECONDS, self.time_seconds // 4)
-        )
+        """At most a quarter of the time by default, and also where the stated one would take more than half."""
+        time, stated = self.time_seconds, None if self.warning is None else max(round(seconds_in(self.warning)), 1)
+        if stated is not None and (time is None or 2 * stated <= time):
+            return stated
+        usual = stated or _USUAL_WARNING_SECONDS
+        return usual if time is None else min(usual, time // 4)
 
     def needed_variables(self) -> dict[str, str]:
         """The variables that a job must be given, each with the first key that uses it."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from toolkit.errors import InputError
 from toolkit.recipe.devices import device_type
 from toolkit.recipe.duration import seconds_in
-from toolkit.recipe.site_values import slurm_seconds, variables_in
+from toolkit.recipe.site_values import variables_in
 from toolkit.recipe.tree import Findings, Key, Node
 
 LOG_OPTIONS = ("output", "error")
@@ -94,14 +94,9 @@ def _gpus(root: Node) -> Iterator[_Complaint]:
 
 
 def _warning(root: Node) -> Iterator[_Complaint]:
-    warning, time = root.get("warning"), root.get("time")
     with suppress(ValueError):
-        if isinstance(warning, str) and seconds_in(warning) > _LONGEST_WARNING:
+        if isinstance(warning := root.get("warning"), str) and seconds_in(warning) > _LONGEST_WARNING:
             yield ("warning",), "SLURM warns at most 18 hours ahead.", "Shorten it."
-        elif (
-            isinstance(warning, str) and isinstance(time, str) and 0 < (slurm_seconds(time) or 0) <= seconds_in(warning)
-        ):
-            yield ("warning",), f"It leaves nothing of the time limit, {time}.", "Shorten it, or ask for more time."
 
 
 def _binds(root: Node) -> Iterator[_Complaint]:

@@ -10,7 +10,7 @@ from toolkit.runs.record import read_record
 def test_a_warned_job_is_requeued_until_it_finishes_and_restarts_only_once(slurm, bench):
     bench.run.write("run.json", b"an earlier run")
     # The first warning comes before Python has started, and the second is repeated during a slow save.
-    (bench.folder / "slow").write_text("touch sourcing; until [[ -e go ]]; do sleep 0.1; done")
+    (bench.folder / "slow").write_text("(($# == 0)) || exit; touch sourcing; until [[ -e go ]]; do sleep 0.1; done")
     job = bench.submit("train train finish", "--restart", activate="slow")
     wait_for((bench.folder / "sourcing").exists)
     bench.warn(job)

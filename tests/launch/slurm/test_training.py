@@ -68,7 +68,7 @@ def test_two_nodes_are_warned_save_requeue_and_finish(slurm, tmp_path, reference
 
 @pytest.mark.full
 def test_a_real_time_limit(slurm, tmp_path, reference):
-    script = script_for(tmp_path, nodes=2, time="5", warning="2min")
+    script = script_for(tmp_path, nodes=2, time="5", warning="90s")
     job = slurm.sbatch(script, pretrain_recipe(tmp_path), cwd=tmp_path, variables=HOLDING)
     assert_finishes(slurm, job, tmp_path, reference, processes=2)
     assert "Paused at step 3: the job's time limit was near" in log_of(tmp_path)
@@ -85,6 +85,15 @@ def test_a_warning_during_start_up_in_apptainer(slurm, tmp_path, reference, appt
     slurm.run("scancel", "--batch", "--signal=USR1", job)
     assert_finishes(slurm, job, tmp_path, reference, processes=1)
     assert "Paused at step 0" in log_of(tmp_path)
+
+
+@pytest.mark.full
+def test_a_preemption_before_the_workers_have_started(slurm, tmp_path, reference):
+    job = slurm.sbatch(script_for(tmp_path, nodes=2), pretrain_recipe(tmp_path), cwd=tmp_path)
+    wait_for(lambda: "is ready" in log_of(tmp_path) or not slurm.queued(), PATIENCE)
+    slurm.run("scancel", "--signal=TERM", job)
+    assert_finishes(slurm, job, tmp_path, reference, processes=2)
+    assert "SIGTERM: The launch was ended before training began." in log_of(tmp_path)
 
 
 @pytest.mark.full

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from textwrap import indent
 
 from toolkit.launch.slurm.words import word
 from toolkit.recipe.site import Container, Site
@@ -11,6 +10,7 @@ from toolkit.recipe.site_values import variables_in
 PYTHON = "python3"
 """The interpreter's name in every kind of environment."""
 
+_INDENT = " " * 8
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 # These steer what starts the container, so they are set outside it.
 _HOST_PREFIXES = ("APPTAINER", "SINGULARITY", "DOCKER_", "ENROOT_", "SLURM_", "SRUN_")
@@ -62,19 +62,18 @@ def run_in(site: Site, command: str, *, srun: Sequence[str] | None = None, offli
     parts = [] if srun is None else [" ".join(["srun", *srun])]
     runner = "uv run --no-sync " if site.uv else ""
     if site.container is None:
-        parts.append(runner + command)
-    else:
-        is_terminal = "--pty" in (srun or ())
-        parts += _container(site, site.container, gpus=gpus, is_terminal=is_terminal, has_srun=srun is not None)
-        inside = "\n".join([*_python_environment(site, offline), f'exec {runner}"$@"'])
-        parts.append(f"{_bash(inside)} {command}" if "\n" in inside else command)
-    return " \\\n    ".join(parts)
+        return " ".join([*parts, runner + command])
+    is_terminal = "--pty" in (srun or ())
+    parts += _container(site, site.container, gpus=gpus, is_terminal=is_terminal, has_srun=srun is not None)
+    inside = _python_environment(site, offline)
+    parts.append(" ".join([_bash([*inside, f'exec {runner}"$@"']), command]) if inside else command)
+    return f" \\\n{_INDENT}".join(parts)
 
 
-def _bash(script: str) -> str:
-    # A line break within a value must not be followed by an indent.
-    is_plain = all(line.count('"') % 2 == 0 and "\\" not in line for line in script.split("\n"))
-    return "bash -c " + shlex.quote(f"\n{indent(script, ' ' * 8) if is_plain else script}\n    ") + " toolkit"
+def _bash(lines: list[str]) -> str:
+    """A shell of its own, whose arguments follow."""
+    script = "".join(f"\n{_INDENT}    {line}" for line in lines) + f"\n{_INDENT}"
+    return f"bash -c {shlex.quote(script)} bash"
 
 
 def _exports(variables: dict[str, str]) -> list[str]:
@@ -88,8 +87,9 @@ def _python_environment(site: Site, offline: bool) -> list[str]:
         lines.append('eval "$("${CONDA_EXE:-conda}" shell.bash hook)"')
         lines.append(f"conda activate {word(site.conda)} || exit")
     if site.activate:
-        # A bare name would be looked for on PATH.
-        lines.append(f"source {word(site.activate if site.activate[0] in '/$~.' else f'./{site.activate}')} || exit")
+        # A bare name would be looked for on PATH, and outside a function the script would get the job's arguments.
+        script = word(site.activate if site.activate[0] in "/$~." else f"./{site.activate}")
+        lines.append(f"activate() {{ source {script}; }}; activate || exit")
     if site.uv:
         # Within a project uv goes by the first variable, and elsewhere by the second.
         lines += [*_exports({"UV_PROJECT_ENVIRONMENT": site.uv}), 'export VIRTUAL_ENV="$UV_PROJECT_ENVIRONMENT"']
@@ -121,9 +121,9 @@ def _container(site: Site, container: Container, *, gpus: bool, is_terminal: boo
     flags = [f"--rm --init --interactive{' --tty' if is_terminal else ''} --network=host --shm-size=16g"]
     # Docker's daemon stands outside the job, so it has to be told which GPUs are the job's.
     flags += [r'--gpus="\"device=${SLURM_STEP_GPUS:-$SLURM_JOB_GPUS}\""'] if gpus else []
-    on_node = (
-        f'mapfile -t names < <(compgen -e | grep -xE "{names}")\n'
-        f"exec docker run {' '.join(flags)} "
-        '--user="$(id -u):$(id -g)" --workdir="$PWD" "${names[@]/#/--env=}" "$@"'
-    )
+    on_node = [
+        f'mapfile -t names < <(compgen -e | grep -xE "{names}")',
+        f"exec docker run {' '.join(flags)} \\",
+        '    --user="$(id -u):$(id -g)" --workdir="$PWD" "${names[@]/#/--env=}" "$@"',
+    ]
     return [" ".join([_bash(on_node), '"${binds[@]/#/--volume=}"', *options, image])]

@@ -1,4 +1,4 @@
-"""Being a task of a generated job script, which shares a folder of notes with it. Nothing here needs SLURM's commands."""
+"""Being a task of a generated job script. The two share a folder of notes, since a container has no SLURM commands."""
 
 import os
 from dataclasses import dataclass, replace

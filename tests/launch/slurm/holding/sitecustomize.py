@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this holds a job's third step until the job is warned, so that no test depends on a machine's speed."""
+"""On PYTHONPATH, this holds a job's third step until the job is warned, however fast the machine is."""
 
 import os
 import time

@@ -16,9 +16,10 @@ from toolkit.launch.slurm.task import Task
 from toolkit.runs.access import check_writable, reaching
 from toolkit.runs.folder import STOP_REQUEST, RunFolder
 from toolkit.runs.job import JOBS, is_stopped, record_job
-from toolkit.runs.lease import Lease, wait_until_free
-from toolkit.runs.record import read_record
+from toolkit.runs.lease import wait_until_free
+from toolkit.runs.record import read_record, timestamp
 from toolkit.runs.restart import is_requeued, restart_once
+from toolkit.runs.writer import RunWriter
 from toolkit.training.limits import OUTSIDE_REASONS
 
 IDLE_ATTEMPTS = 3
@@ -68,10 +69,8 @@ def _begin(task: Task, folder: RunFolder, restart: bool) -> _Tally:
     with reaching(folder):
         if restart:
             # Now and not after the preparation: if the job ends within that, its next attempt will not do it.
-            lease = Lease(folder)
-            restart_once(folder)
-            folder.remove(lease.claim)
-            lease.forget()
+            with RunWriter(folder):
+                restart_once(folder)
         record_job(folder, task.job_id, os.environ.get("SLURM_JOB_NAME"), task.log)
         tally = _Tally(step=_saved_step(folder))
         with suppress(ValidationError):
@@ -80,6 +79,7 @@ def _begin(task: Task, folder: RunFolder, restart: bool) -> _Tally:
         _check_progress(tally)
         tally.attempts += 1
         folder.write(_TALLY, tally.model_dump_json().encode())
+    say(f"Job {task.job_id} starts at {timestamp()}, from step {tally.step:,}.")
     task.run_note.write_bytes(os.fsencode(folder.location))
     if not _is_stopped(task, folder):
         task.unfinished.touch()

@@ -1,8 +1,8 @@
 """How a run is doing, beyond its state: its speed, its GPUs, its warnings, and whether it has stalled."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 from toolkit.runs.access import reaching
@@ -11,7 +11,7 @@ from toolkit.runs.lease import read_holder
 from toolkit.runs.metrics import newest_first
 from toolkit.runs.record import RunRecord, read_record
 
-_RECENT_LINES = 1000
+_RECENT_BYTES = 250_000
 _MOST_WARNINGS = 3
 
 
@@ -30,9 +30,9 @@ class Health:
 
 def stalled_seconds(record: RunRecord) -> int | None:
     """The time since the last step, if the next one is overdue."""
-    if record.stepped_at is None:
+    if (stepped_at := record.stepped_at) is None:
         return None
-    waited = time.time() - record.stepped_at
+    waited = time.time() - stepped_at
     return round(waited) if waited > record.stalled_after else None
 
 
@@ -42,7 +42,7 @@ def read_health(folder: RunFolder, *, is_running: bool) -> Health:
         if (record := read_record(folder)) is None:
             return Health()
         holder = read_holder(folder) if is_running else None
-        logs = [entry for entry, _ in islice(newest_first(folder), _RECENT_LINES) if "loss" in entry]
+        logs = [entry for entry in _recent(folder) if "loss" in entry]
     # A launch that is still loading has not yet replaced the record that the one before it left.
     is_training = holder is not None and record.stepped_at is not None and holder.claimed <= record.stepped_at
     latest = logs[0] if logs else {}
@@ -59,6 +59,15 @@ def read_health(folder: RunFolder, *, is_running: bool) -> Health:
         gpus=next((entry["gpus"] for entry in launch if "gpus" in entry), []),
         warnings=[warning for entry in reversed(launch) for warning in entry.get("warnings", ())][-_MOST_WARNINGS:],
     )
+
+
+def _recent(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    size = 0
+    for entry, end in newest_first(folder):
+        size = size or end
+        if size - end > _RECENT_BYTES:
+            return
+        yield entry
 
 
 def _seconds_left(newest_logs: list[dict[str, Any]], max_steps: int) -> int | None:

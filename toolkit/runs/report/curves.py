@@ -53,26 +53,26 @@ def curves_of(log: Log) -> dict[str, list[dict[str, Any]]]:
 
 def _lines(log: Log, chart: Chart) -> list[dict[str, Any]]:
     def line(kind: str, steps: Array, values: Array) -> dict[str, Any]:
-        return {"kind": kind, "steps": steps.astype(int).tolist(), "values": rounded(values * chart.scale)}
+        return {"kind": kind, "steps": steps.astype(int).tolist(), "values": _rounded(values * chart.scale)}
 
     steps, values = log.gpu_series(chart.key, "mean") if chart.extreme else log.series(chart.key)
     if not len(steps):
         return []
     if chart is VALIDATION_LOSS:
-        return [line("validation", *thinned(steps, values))]
+        return [line("validation", *_thinned(steps, values))]
     if chart.extreme:
-        extreme = line(chart.extreme, *thinned(*log.gpu_series(chart.key, chart.extreme)))
+        extreme = line(chart.extreme, *_thinned(*log.gpu_series(chart.key, chart.extreme)))
         return [extreme, line("main", *_averaged(steps, values))]
     if len(steps) <= 2 * STRETCHES:
         return [line("main", steps, values)]
-    return [line("range", *thinned(steps, values)), line("main", *_averaged(steps, values))]
+    return [line("range", *_thinned(steps, values)), line("main", *_averaged(steps, values))]
 
 
 def _bounds(count: int) -> list[int]:
     return np.linspace(0, count, STRETCHES + 1).astype(int).tolist()
 
 
-def thinned(steps: Array, values: Array) -> tuple[Array, Array]:
+def _thinned(steps: Array, values: Array) -> tuple[Array, Array]:
     """The ends, and the lowest and highest point of each stretch, so that no spike is lost."""
     if len(steps) <= 2 * STRETCHES:
         return steps, values
@@ -93,11 +93,11 @@ def clocks_of(log: Log) -> dict[str, dict[str, list[float]]]:
     """Tokens and seconds by step, between which the page interpolates. Older logs have no seconds."""
     clocks = {}
     for axis, key in (("tokens", "tokens"), ("time", "elapsed_seconds")):
-        steps, values = thinned(*log.series(key))
+        steps, values = _thinned(*log.series(key))
         if len(steps):
             clocks[axis] = {"steps": [0, *steps.astype(int).tolist()], "values": [0, *values.tolist()]}
     return clocks
 
 
-def rounded(values: Array) -> list[float]:
+def _rounded(values: Array) -> list[float]:
     return [float(f"{value:.5g}") for value in values]

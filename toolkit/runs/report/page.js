@@ -78,7 +78,7 @@ function draw(chart) {
   const keys = isLoss ? [key, "eval_loss"] : [key];
   const traces = shown.flatMap((run) => keys.flatMap((each) => run.curves[each] ?? []).map((line) => curve(run, line)));
   const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
-  const axis = { gridcolor: colour("--rule"), zeroline: false, automargin: true };
+  const axis = { gridcolor: colour("--rule"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
   const isLogarithmic = view.logarithmic && LOGARITHMIC_KEYS.includes(key);
   const strip = isLoss ? Math.min(0.04 * shown.length, 0.25) : 0;
   const layout = {
@@ -100,7 +100,6 @@ function draw(chart) {
       type: isLogarithmic ? "log" : "linear",
       rangemode: isLoss ? "normal" : "tozero",
       exponentformat: key === "learning_rate" ? "e" : "SI",
-      ...(key === "learning_rate" && { tickformat: "~e" }),
     },
     shapes: shown.flatMap(restarts),
   };

@@ -18,11 +18,11 @@ _THROTTLED = (
 )
 
 
-def _either(*readers: Callable[[], int]) -> int:
+def _either(new: Callable[[], int], old: Callable[[], int]) -> int:
     """NVML has renamed some functions, and a driver may know only the old name or only the new."""
     with suppress(pynvml.NVMLError):
-        return readers[0]()
-    return readers[1]()
+        return new()
+    return old()
 
 
 def _temperature(gpu: Any) -> int:

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from toolkit.console import console
 from toolkit.upstream.startup import calm_libraries
 
 TOLERANCE = 0.15
@@ -66,13 +67,12 @@ CASES = {
 
 
 def work(folder: Path, overrides: list[str]) -> None:
-    from toolkit.console import console
     from toolkit.recipe.load import load_recipe
     from toolkit.training.limits import Limits
     from toolkit.training.placement import Placement
     from toolkit.workflows.train import train
 
-    console.quiet, rank, size = True, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     recipe = load_recipe(folder / "recipe.yaml", overrides)
     train(recipe, Limits(), placement=Placement(recipe.parallel, rank, size, rank))
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
@@ -147,6 +147,7 @@ def main() -> int:
     parser.add_argument("--work", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     calm_libraries()
+    console.quiet = True
     if options.work:
         work(Path(options.work[0]), options.work[1:])
         return 0

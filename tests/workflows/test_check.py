@@ -58,7 +58,7 @@ def test_the_70b_model_fits_sixteen_a100s_and_not_one(tmp_path):
     ("overrides", "gpus", "change"),
     [
         (["training.activation_checkpointing=false"], 1, ["training.activation_checkpointing=true"]),
-        (["training.per_device_train_batch_size=16"], 1, ["training.per_device_train_batch_size=2"]),
+        (["training.per_device_train_batch_size=16"], 1, ["training.per_device_train_batch_size=4"]),
         (["lora=null", "parallel.strategy=ddp"], 8, ["parallel.strategy=fsdp"]),
     ],
     ids=["checkpointing", "micro-batch", "sharding"],

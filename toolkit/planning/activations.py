@@ -23,6 +23,7 @@ from toolkit.training.kernels.layers import fuse_activations, make_layers_lean
 from toolkit.upstream.fake_tensors import Allocations, faking
 
 _ATTENTION = "planned"
+_QUERIES_AT_ONCE = 128
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
 # The values that a token leaves behind, for each input and output of a block's matrices, as in Llama and GPT-2.
 _VALUES_PER_FEATURE = 1.5
@@ -215,15 +216,15 @@ def _drop_out(values: Tensor) -> Tensor:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, target: Target, dropout: float = 0, **__: Any
 ) -> tuple[Tensor, None]:
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    if target.is_xla:  # There every score is computed, and normalised in fp32.
+    query, key, length = query.to(value.dtype), key.to(value.dtype), query.shape[2]
+    # A CPU has no fused kernel with dropout, and keeps the causal half of the scores. XLA keeps them all.
+    is_halved = bool(dropout) and target.kind == "cpu" and not target.is_xla
+    if is_halved or target.is_xla:
+        span = length // 2 + _QUERIES_AT_ONCE // 2 if is_halved else length
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-        chances = (query @ key.mT).softmax(-1, dtype=torch.float32).to(value.dtype)
-        return (chances @ value).transpose(1, 2).contiguous(), None
-    output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-    if dropout and target.kind == "cpu":
-        # A CPU has no fused kernel for it, and keeps the causal half of the scores: before, after, and the mask.
-        length = query.shape[2]
-        scores = query.new_empty(*query.shape[:3], min(length, length // 2 + 64)).requires_grad_()
-        output = output + (_drop_out(scores.softmax(-1)) @ value[:1, :1, : scores.shape[-1]])
+        scores = query @ key[:, :, :span].mT
+        chances = scores.softmax(-1, dtype=None if is_halved else torch.float32).to(value.dtype)
+        output = (_drop_out(chances) if dropout else chances) @ value[:, :, :span]
+    else:
+        output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
     return output.transpose(1, 2).contiguous(), None

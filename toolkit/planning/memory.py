@@ -4,6 +4,7 @@ from toolkit.planning.activations import Activations, measure_activations
 from toolkit.planning.findings import Memory
 from toolkit.planning.setting import Setting
 from toolkit.planning.state import checkpoint_bytes, state_of
+from toolkit.release.shards import SHARD_BYTES
 from toolkit.training.kernels.cross_entropy import chunk_rows
 from toolkit.training.kernels.head import linear_layer
 
@@ -14,6 +15,8 @@ _COMMUNICATOR = {"cpu": 0, "gpu": 1.0 * _GIB, "tpu": 0}
 _HOST_RUNTIME = 3 * _GIB
 # The share of what comes and goes in a step that an allocator holds on to without being able to use it.
 _FRAGMENTATION = 0.1
+# Unsharded training on a CPU never gives memory back, and malloc fits tensors into the gaps badly.
+_FRAGMENTATION_OF_A_KEPT_HEAP = 0.35
 # A GPU widens this many logits to fp32 at a time, and holds them twice.
 _WIDENED_LOGITS = 1 << 26
 
@@ -41,13 +44,18 @@ def estimate_memory(
     ]
     staging = checkpoint_bytes(setting) / setting.target.devices
     staged = staging if kind == "cpu" else 0
-    changing = max(moments) + staged if saves_midway else max(*moments, staged + state.buffers)
-    runtime = _RUNTIME[kind] + _COMMUNICATOR[kind] * (setting.target.devices > 1) + _FRAGMENTATION * max(moments)
+    # The main process writes the result, a shard at a time, while it still holds all this.
+    exported = min(4 * setting.inventory.trainable_parameters, SHARD_BYTES) if kind == "cpu" else 0
+    keeps_freed = kind == "cpu" and setting.family in ("single", "ddp")
+    most = max(moments)
+    changing = max(most, exported) + staged if saves_midway or keeps_freed else max(most, exported + staged)
+    unusable = most * (_FRAGMENTATION_OF_A_KEPT_HEAP if keeps_freed else _FRAGMENTATION)
+    runtime = _RUNTIME[kind] + _COMMUNICATOR[kind] * (setting.target.devices > 1) + unusable
     parts = {
         **held,
         "activations": activations.kept + activations.working,
         "loss": loss,
-        "buffers": max(state.buffers, *(moment - gradients for moment in moments[3:])),
+        "buffers": max(state.buffers, exported - gradients, *(moment - gradients for moment in moments[3:])),
         "checkpoint's copy": staged,
         "runtime": runtime,
     }

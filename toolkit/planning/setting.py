@@ -11,7 +11,7 @@ from toolkit.training.compilation import wants_compilation
 from toolkit.training.placement import Placement
 
 # With the scale that each 64 values, or each row, share.
-_QUANTIZED_WIDTH = {"nf4": 0.5 + 4 / 64, "fp4": 0.5 + 4 / 64, "int8": 1.0}
+_QUANTIZED_WIDTH = {"nf4": 0.5 + 1 / 64, "fp4": 0.5 + 1 / 64, "int8": 1.0}
 
 
 @dataclass(frozen=True)

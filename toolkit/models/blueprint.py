@@ -42,7 +42,7 @@ class Blueprint:
 def _outline(recipe: Recipe, config: PreTrainedConfig, new_tokens: list[int]) -> PreTrainedModel:
     model = empty_model(config)
     with torch.device("meta"):
-        return add_adapter(model, recipe.lora, recipe.model, new_tokens) if recipe.lora else model
+        return add_adapter(model, recipe.lora, new_tokens) if recipe.lora else model
 
 
 def check_model(recipe: Recipe) -> PreTrainedConfig:
@@ -78,13 +78,15 @@ def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
         raise invalid_config(error) from error
 
 
-def draw_blueprint(recipe: Recipe, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Blueprint:
-    """Fit `config` to the tokenizer, and fetch the weights to start from."""
+def draw_blueprint(
+    recipe: Recipe, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, *, fetch: bool = True
+) -> Blueprint:
+    """Fit `config` to the tokenizer, and fetch the weights to start from, unless only a plan is wanted."""
     model, size = recipe.model, max(tokenizer.get_vocab().values()) + 1
     config = copy.deepcopy(config)
     text = config.get_text_config()
     if model.name:
-        weights = locate(model.name, "model.name", model.revision, weights=True)
+        weights = locate(model.name, "model.name", model.revision, weights=fetch)
         added = {*tokenizer.convert_tokens_to_ids(recipe.tokenizer.add_tokens), *range(text.vocab_size, size)}
         return Blueprint(recipe, config, weights, size, sorted(added))
     if "vocab_size" not in model.config:

@@ -31,7 +31,7 @@ def build_model(blueprint: Blueprint, device: torch.device, *, bf16: bool, shard
     torch.manual_seed(seed_for(recipe.training.seed, "construction"))
     model = base = _map_weights(blueprint, bf16) if blueprint.weights else _without_matrices(blueprint)
     if recipe.lora:
-        model = add_adapter(base, recipe.lora, recipe.model, blueprint.new_tokens)
+        model = add_adapter(base, recipe.lora, blueprint.new_tokens)
     blocks = find_blocks(base)
 
     def fill(name: str, part: nn.Module, skip: Collection[nn.Module] = ()) -> None:

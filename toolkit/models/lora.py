@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import peft
 from peft.tuners.lora import LoraLayer
@@ -13,14 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from toolkit.errors import InputError
 from toolkit.models.config import suggestion
-from toolkit.recipe.model import LoraConfig, ModelConfig
-from toolkit.runs.pretrained import locate
-from toolkit.storage import is_url
+from toolkit.recipe.model import LoraConfig
 
 
-def add_adapter(
-    model: PreTrainedModel, lora: LoraConfig, base: ModelConfig, new_tokens: Sequence[int] = ()
-) -> peft.PeftModel:
+def add_adapter(model: PreTrainedModel, lora: LoraConfig, new_tokens: Sequence[int] = ()) -> peft.PeftModel:
     """Freeze `model` but for an adapter and the embeddings of `new_tokens`."""
     _check_names(model, lora)
     layers = _layer_names(model)
@@ -37,17 +32,7 @@ def add_adapter(
         cause = str(error).partition("\n")[0]
         raise InputError("lora.target_modules", f"no adapter can be added: {cause}", _choices(layers)) from error
     _check_patterns(adapted, lora)
-    # PEFT would record the download's folder, which nobody else has.
-    assert base.name is not None
-    saved = adapted.active_peft_config
-    saved.base_model_name_or_path = _findable(base.name)
-    saved.revision = base.revision
     return adapted
-
-
-def _findable(name: str) -> str:
-    is_folder = Path(name).exists()
-    return str(locate(name, "model.name").absolute()) if is_folder or is_url(name) else name
 
 
 def _layer_names(model: nn.Module) -> list[str]:
@@ -95,4 +80,8 @@ def _token_rows(model: PreTrainedModel, lora: LoraConfig, tokens: list[int]) -> 
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
     names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in tables]
     rows = {name: tokens for name in names if name not in (lora.modules_to_save or ())}
+    head_name = next(name for name, module in model.named_modules() if module is head).rpartition(".")[2]
+    if tokens and rows and len(tables) == 1 and head_name in (lora.modules_to_save or ()):
+        cause = f"{head_name} shares its weights with {names[0]}, which has to learn the added tokens."
+        raise InputError("lora.modules_to_save", cause, f"Add {names[0]} to the list, or take {head_name} out.")
     return rows if tokens and rows else None

@@ -1,13 +1,9 @@
 """A recipe's `training` section as `TrainingArguments`."""
 
-import math
-
 from transformers import TrainingArguments
 
-from toolkit.recipe.training import TrainingConfig
 from toolkit.training.hardware import choose_tf32
 from toolkit.training.strategies.strategy import Strategy
-from toolkit.training.world import World
 from toolkit.upstream.compiler import allow_tf32
 
 # These mean to Trainer what they mean in a recipe. The rest are carried out by our own callbacks.
@@ -28,8 +24,6 @@ _PASSED_ON = {
     "logging_first_step",
     "eval_on_start",
 }
-# Enough to keep the device busy, and little enough that the logits of a large vocabulary fit.
-_TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192, "xla": 8192}
 # On a CPU a reading thread would only take turns with the training.
 _STEPS_AHEAD = {"cuda": 2}
 
@@ -44,13 +38,6 @@ class OneDeviceArguments(TrainingArguments):
     def place_model_on_device(self) -> bool:
         """It is built there, and a sharded or offloaded model must not be moved."""
         return False
-
-
-def choose_micro_batch(training: TrainingConfig, sequence_length: int, world: World) -> int:
-    """The rows of one forward pass: a rank's rows, spread evenly over as few passes as the limit allows."""
-    limit = training.per_device_train_batch_size or max(_TOKENS_PER_PASS[world.device.type] // sequence_length, 1)
-    rows = math.ceil(training.global_batch_size / (world.data_size * world.lanes))
-    return math.ceil(rows / math.ceil(rows / limit))
 
 
 def training_arguments(

@@ -1,6 +1,7 @@
 """A micro-batch as one sequence of examples, without the tokens that no loss depends on or that are there twice."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -75,7 +76,7 @@ def _first_occurrences(examples: list[Example], boundaries: np.ndarray) -> np.nd
     origins = np.arange(boundaries[-1])
     # In sorted order, no earlier example shares more of its beginning with one than its neighbour does.
     order = sorted(range(len(examples)), key=lambda index: examples[index][0].tobytes())
-    for before, after in zip(order, order[1:], strict=False):
+    for before, after in pairwise(order):
         first, second = examples[before][0], examples[after][0]
         both = min(len(first), len(second))
         shared = int(np.append(first[:both] != second[:both], True).argmax())

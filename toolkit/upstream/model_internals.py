@@ -14,7 +14,8 @@ def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
     blocks: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         # Some models also list their embeddings or head, which may share weights with the rest.
-        is_repeated = name.rpartition(".")[2].isdigit() and type(module).__name__ in classes
+        is_listed = any(kind.__name__ in classes for kind in type(module).__mro__)  # FSDP swaps in a subclass.
+        is_repeated = name.rpartition(".")[2].isdigit() and is_listed
         if is_repeated and not name.startswith(tuple(f"{outer}." for outer in blocks)):
             blocks[name] = module
     return blocks

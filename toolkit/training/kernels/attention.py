@@ -105,7 +105,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, examples: Examples, scale:
     window = examples.window if examples.window and examples.window < examples.longest else None
     if examples.spread is not None:
         parts = [part.index_select(0, examples.spread) for part in parts]
-    if not examples.is_ragged:
+    if dropout and query.is_cpu:
+        output = _attend_with_dropout(parts, examples, scale, dropout, window)
+    elif not examples.is_ragged:
         rows = (part.unflatten(0, (-1, examples.longest)) for part in parts)
         output = _attend_rows(*rows, scale=scale, dropout=dropout, window=window).flatten(0, 1)
     elif supports_ragged(query, value):
@@ -124,13 +126,20 @@ def attend(query: Tensor, key: Tensor, value: Tensor, examples: Examples, scale:
     return output if examples.kept is None else output.index_select(0, examples.kept)
 
 
+@torch.compiler.disable
+def _attend_with_dropout(
+    parts: list[Tensor], examples: Examples, scale: float, dropout: float, window: int | None
+) -> Tensor:
+    lengths = examples.lengths if examples.is_ragged else [examples.longest]
+    query, key, value = (part.unflatten(0, (-1, sum(lengths))) for part in parts)
+    return attend_with_dropout(query, key, value, lengths, scale=scale, dropout=dropout, window=window).flatten(0, 1)
+
+
 def _attend_rows(
     query: Tensor, key: Tensor, value: Tensor, *, scale: float, dropout: float, window: int | None
 ) -> Tensor:
     length, mask = query.shape[1], None
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    if dropout and query.is_cpu:
-        return attend_with_dropout(query, key, value, scale, dropout, window).transpose(1, 2)
     if window and window < length:
         mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
     groups = query.shape[1] // key.shape[1]

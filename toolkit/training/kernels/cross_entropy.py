@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from toolkit.data.rows import UNTRAINED
 
@@ -21,7 +21,7 @@ _FROZEN_CPU_CHUNK_BYTES = 1 << 26
 _CPU_BLOCK_VALUES, _GPU_BLOCK_VALUES = 1 << 17, 1 << 26
 # Matrix products are fastest on rows of a multiple of this length, which GPT-2's 50,257 is not.
 _ALIGNMENT = 64
-_UNDERFLOW = 1e-30
+_OVERFLOW = 1e20
 
 
 def chunk_rows(labels: int, vocabulary: int, device_type: str, *, bf16: bool, trains_head: bool) -> int:
@@ -68,28 +68,31 @@ class _LinearCrossEntropy(torch.autograd.Function):
         )
         buffer = inputs.new_empty(rows, width)
         losses = torch.empty_like(targets, dtype=torch.float32)
+        factors = counts.float()  # What each row of the buffer is still to be multiplied by.
         grad_hidden = torch.empty_like(inputs) if wants_hidden else None
         grad_weight = torch.empty_like(weight, dtype=torch.float32) if wants_weight else None
         grad_bias = weight.new_zeros(vocabulary, dtype=torch.float32) if wants_bias else None
         for start in range(0, len(inputs), rows):
             chunk = slice(start, start + rows)
             logits = buffer[: len(inputs[chunk])]
-            products = torch.mm(inputs[chunk], matrix.T, out=logits[:, : len(matrix)])
-            if bias is not None:
-                logits[:, :vocabulary] += bias
-            logits[:, vocabulary:] = -math.inf
+            products = _fill(logits, inputs[chunk], matrix, bias, vocabulary)
             if logits.is_cpu and cap is None:
-                chances = _softmax_in_cache(logits, targets[chunk])
-                losses[chunk] = _losses_of(chances, inputs[chunk], weight, bias, targets[chunk])
+                sums = _exponentiate(logits, targets[chunk])
+                if sums.max() < _OVERFLOW:
+                    losses[chunk] = sums.log()
+                    factors[chunk] /= sums
+                else:
+                    _fill(logits, inputs[chunk], matrix, bias, vocabulary)
+                    losses[chunk] = _by_blocks(logits, targets[chunk], cap, compiled)
             else:
                 losses[chunk] = _by_blocks(logits, targets[chunk], cap, compiled)
             if grad_hidden is not None:
                 torch.mm(products, matrix, out=grad_hidden[chunk])
             if grad_weight is not None:
-                _accumulate(grad_weight, products.T, inputs[chunk] * counts[chunk], is_first=start == 0)
+                _accumulate(grad_weight, products.T, (inputs[chunk] * factors[chunk]).to(dtype), is_first=start == 0)
             if grad_bias is not None:
-                grad_bias += (counts[chunk].T.to(dtype) @ products)[0, :vocabulary]
-        ctx.gradients = (None if grad_hidden is None else grad_hidden.to(hidden.dtype) * counts, grad_weight, grad_bias)
+                grad_bias += (factors[chunk].T.to(dtype) @ products)[0, :vocabulary]
+        ctx.gradients = (None if grad_hidden is None else grad_hidden * factors, grad_weight, grad_bias)
         return (losses * counts).sum()
 
     @staticmethod
@@ -110,6 +113,15 @@ def _operand(weight: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return padded
 
 
+def _fill(logits: Tensor, inputs: Tensor, matrix: Tensor, bias: Tensor | None, vocabulary: int) -> Tensor:
+    """Returns the columns that `matrix` has rows for."""
+    products = torch.mm(inputs, matrix.T, out=logits[:, : len(matrix)])
+    if bias is not None:
+        logits[:, :vocabulary] += bias
+    logits[:, vocabulary:] = -math.inf
+    return products
+
+
 def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
     if left.dtype == total.dtype:
         torch.addmm(total, left[: len(total)], right, beta=0 if is_first else 1, out=total)
@@ -123,28 +135,21 @@ def _block_rows(logits: Tensor) -> int:
     return max(_GPU_BLOCK_VALUES // logits.shape[1], 1)
 
 
-def _softmax_in_cache(logits: Tensor, targets: Tensor) -> Tensor:
-    """Turn logits into their gradient in one pass over memory, and return the probabilities of the targets."""
-    if logits.dtype == torch.float32:
-        chances = torch.softmax(logits, 1, out=logits).gather(1, targets)
-    else:
-        # In bf16 a probability near 1 would be 1, and its gradient nothing.
-        rows, parts = _block_rows(logits), []
-        for block, wanted in zip(logits.split(rows), targets.split(rows), strict=True):
-            wide = block.float()
-            block.copy_(torch.softmax(wide, 1, out=wide))
-            parts.append(wide.gather(1, wanted))
-        chances = torch.cat(parts)
-    logits.scatter_(1, targets, (chances - 1).to(logits.dtype))
-    return chances
+def _exponentiate(logits: Tensor, targets: Tensor) -> Tensor:
+    """Turn each row into its gradient times the returned sum, in one pass over memory. The sum's log is the loss.
 
-
-def _losses_of(chances: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    losses, lost = -chances.log(), chances[:, 0] < _UNDERFLOW
-    if lost.any():
-        logits = nn.functional.linear(inputs[lost].float(), weight.float(), None if bias is None else bias.float())
-        losses[lost] = -logits.log_softmax(1).gather(1, targets[lost])
-    return losses
+    Measuring logits from the target's spares the search for the largest, but a hopeless prediction overflows.
+    """
+    rows, sums = _block_rows(logits), torch.empty_like(targets, dtype=torch.float32)
+    origins = logits.gather(1, targets).float()
+    logits.scatter_(1, targets, -math.inf)
+    for block, origin, total in zip(logits.split(rows), origins.split(rows), sums.split(rows), strict=True):
+        wide = block.float().sub_(origin).exp_()
+        torch.sum(wide, 1, keepdim=True, out=total)
+        if wide is not block:
+            block.copy_(wide)
+    logits.scatter_(1, targets, -sums.to(logits.dtype))
+    return sums + 1
 
 
 def _by_blocks(logits: Tensor, targets: Tensor, cap: float | None, compiled: bool) -> Tensor:

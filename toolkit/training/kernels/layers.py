@@ -13,13 +13,14 @@ from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from toolkit.training.kernels.dropout import dropout_forward
+from toolkit.training.kernels.gelu import gelu_forward
 from toolkit.training.kernels.lora import is_plain_lora, lora_forward, recomputable
 
 
 def fuse_activations(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is NewGELUActivation:
-            _replace(module, _gelu)
+            _replace(module, gelu_forward)
 
 
 def make_layers_lean(model: nn.Module, device: torch.device, *, adapters: bool) -> None:
@@ -43,10 +44,6 @@ def _computes_as(module: nn.Module, known: type[nn.Module]) -> bool:
     """Each architecture has its own copy of these classes, and some that share a name differ in a detail."""
     ours, theirs = known.forward.__code__, getattr(type(module).forward, "__code__", None)
     return all(getattr(theirs, part, None) == getattr(ours, part) for part in ("co_code", "co_names", "co_consts"))
-
-
-def _gelu(_: nn.Module, values: Tensor) -> Tensor:
-    return nn.functional.gelu(values, approximate="tanh")
 
 
 def _rms_norm(norm: Any, values: Tensor) -> Tensor:

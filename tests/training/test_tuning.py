@@ -1,0 +1,104 @@
+"""The tuned model against a stock copy that is given each example alone."""
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from tests.support.models import build
+from tests.support.reference import mean_loss
+from tests.support.rehearsal import train_on
+from tests.support.runs import logged, pretrain_recipe, sft_recipe, train_here
+from toolkit.data.order import BatchOrder
+from toolkit.data.prepare import prepare_data
+from toolkit.data.tokenizer import load_tokenizer
+from toolkit.recipe.load import load_recipe
+
+full = pytest.mark.full
+OWN_ATTENTION, OWN_HEAD = "Attention is the model's own", "The loss holds all the logits"
+
+
+def case(name, *overrides, notice=None, marks=(), **base):
+    return pytest.param(base, overrides, notice, id=name, marks=marks)
+
+
+CASES = [
+    case("gpt2", architecture="gpt2", lora=False, scale_attn_by_inverse_layer_idx=True),
+    case("llama", "training.activation_checkpointing=true", lora=False),
+    case("lora", attention_bias=True),
+    case("lora on gpt2", architecture="gpt2"),
+    case("new tokens", "tokenizer.add_tokens=[the object]", tie_word_embeddings=True),
+    case("saved head", "lora.modules_to_save=[lm_head]", marks=full),
+    case("lora on the head", "lora.target_modules=[q_proj, lm_head]", notice=OWN_HEAD),
+    case("sliding window", architecture="mistral", sliding_window=5),
+    case("scaled head", architecture="granite", logits_scaling=4.0, attention_multiplier=0.3, lora=False),
+    case("head with a bias", architecture="phi", lora=False, marks=full),
+    case("soft caps", architecture="gemma2", head_dim=16, final_logit_softcapping=2.0, notice=OWN_ATTENTION),
+    case("norms on heads", architecture="qwen3", head_dim=16, marks=full),
+    case("experts", architecture="mixtral", num_local_experts=4, lora=False, marks=full),
+]
+
+
+class Gradients(TrainerCallback):
+    """Those of the first step. Adapters start from noise, since at zero half of their gradients would be zero."""
+
+    def on_step_begin(self, *_, model, **__):
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.05)
+        self.weights = {name: value.clone() for name, value in model.state_dict().items()}
+
+    def on_pre_optimizer_step(self, *_, model, **__):
+        self.found = {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
+
+
+def compare(path, overrides, tolerance):
+    overrides = [*overrides, "training.max_steps=1", "training.max_grad_norm=0", "training.eval_strategy=no"]
+    overrides.append("training.per_device_train_batch_size=3")
+    run = train_here(path, *overrides, callbacks=[gradients := Gradients()])
+    recipe, stock = load_recipe(path, overrides), build(path, *overrides).eval()
+    stock.load_state_dict(gradients.weights)
+    rows = BatchOrder(prepare_data(recipe, load_tokenizer(recipe)).train, 8, recipe.training.seed).rows_of_step(0)
+    loss = mean_loss(stock, rows)
+    loss.backward()
+    assert logged(run) == pytest.approx({1: loss.item()}, abs=tolerance)
+    expected = {name: each.grad for name, each in stock.named_parameters() if each.grad is not None}
+    largest = max(gradient.abs().max().item() for gradient in expected.values())
+    torch.testing.assert_close(gradients.found, expected, atol=tolerance * largest, rtol=0)
+
+
+@pytest.mark.parametrize(("base", "overrides", "notice"), CASES)
+def test_loss_and_gradients_are_the_stock_models_and_a_fallback_is_announced(tmp_path, capfd, base, overrides, notice):
+    compare(sft_recipe(tmp_path, **base), overrides, 1e-5)
+    said = " ".join("".join(capfd.readouterr()).split())
+    assert [each for each in (OWN_ATTENTION, OWN_HEAD) if each in said] == ([notice] if notice else [])
+
+
+@pytest.mark.parametrize("base", [{}, {"architecture": "gpt2", "lora": False}], ids=["lora", "gpt2"])
+def test_in_bf16_they_are_close(tmp_path, capfd, base):
+    compare(sft_recipe(tmp_path, **base), ["training.bf16=true"], 0.05)
+    assert OWN_ATTENTION not in "".join(capfd.readouterr())
+
+
+def test_recomputation_draws_the_same_dropout(tmp_path):
+    path = sft_recipe(tmp_path, architecture="gpt2", attn_pdrop=0.2, resid_pdrop=0.2)
+    settings = ["lora.lora_dropout=0.2", "training.max_steps=3"]
+    again = train_here(path, *settings, "training.activation_checkpointing=true", output_dir=tmp_path / "again")
+    assert logged(again, "grad_norm") == pytest.approx(logged(train_here(path, *settings), "grad_norm"), rel=1e-5)
+
+
+class Reductions(TrainerCallback):
+    def on_train_begin(self, *_, model, **__):
+        self.count = 0
+        model.set_all_reduce_hook(lambda _: setattr(self, "count", self.count + 1))
+
+    def on_train_end(self, args, state, *_, **__):
+        assert (args.gradient_accumulation_steps, self.count) == (4, state.global_step)
+
+
+def count_reductions(rank):
+    return [Reductions()]
+
+
+def test_fsdp_reduces_once_a_step(tmp_path):
+    settings = ["parallel.strategy=fsdp", "training.per_device_train_batch_size=1", "training.max_steps=2"]
+    train_on(2, pretrain_recipe(tmp_path), tmp_path / "run", *settings, before=count_reductions)

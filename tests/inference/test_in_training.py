@@ -76,6 +76,17 @@ def test_ranks_write_what_one_process_writes_even_if_they_would_stop_apart(tmp_p
 
 
 @full
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_sharded_training_in_bf16_is_the_same_to_the_bit_with_samples(tmp_path, strategy):
+    recipe, launch = sft_recipe(tmp_path), (f"parallel.strategy={strategy}", "training.bf16=true")
+    launch += ("lora.lora_dropout=0.2", "training.activation_checkpointing=true")
+    train_on(2, recipe, tmp_path / "plain", *launch, SAMPLES[1])
+    train_on(2, recipe, tmp_path / "run", *launch, *SAMPLES)
+    assert len(samples_of(tmp_path / "run")) == 6
+    torch.testing.assert_close(exported_weights(tmp_path / "run"), exported_weights(tmp_path / "plain"), atol=0, rtol=0)
+
+
+@full
 def test_sampling_compiles_nothing(tmp_path):
     def graphs(name, *overrides):
         torch.compiler.reset()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.releasing import SHORT, contents, export, load_whole
@@ -41,7 +41,7 @@ def check_merge(folder, recipe, *overrides, tolerance=1e-4):
         ({"dtype": torch.bfloat16}, [NEW_TOKENS], False),
         (TIED, [NEW_TOKENS, "lora={use_rslora: true, rank_pattern: {q_proj: 2}, alpha_pattern: {v_proj: 3}}"], True),
         (TIED, ["lora={use_dora: true, target_modules: [embed_tokens, lm_head, v_proj]}"], False),
-        (TIED, [NEW_TOKENS, "lora.modules_to_save=[lm_head, input_layernorm]"], False),
+        (TIED, [NEW_TOKENS, "lora.modules_to_save=[embed_tokens, lm_head, input_layernorm]"], False),
         ({"architecture": "gpt2"}, ["lora={use_dora: true, bias: all}"], True),
         (EXPERTS, [], False),
         full({"architecture": "gpt2"}, [NEW_TOKENS, "lora={bias: lora_only, modules_to_save: [mlp]}"], True),
@@ -67,7 +67,7 @@ def test_merged_logits_are_those_of_training(tmp_path, base, overrides, stays_ti
     [
         ("llama", ["model.quantization=nf4", "lora.target_modules=[q_proj, down_proj]"]),
         ("gpt2", ["model.quantization=fp4"]),
-        full("llama", ["model.quantization=nf4", "lora.use_dora=true", NEW_TOKENS]),
+        full("llama", ["model.quantization=nf4", "lora.modules_to_save=[o_proj]", NEW_TOKENS]),
     ],
 )
 def test_qlora_is_merged_into_the_weights_that_training_saw(tmp_path, architecture, overrides):
@@ -85,6 +85,14 @@ def test_a_pickled_base_without_the_models_prefix(tmp_path):
     torch.save(weights | {"h.0.attn.bias": torch.ones(1, 1, 8, 8)}, tmp_path / "base/pytorch_model.bin")
     stored.unlink()
     check_merge(tmp_path, recipe)
+
+
+def test_an_adapter_that_lacks_a_tensor_is_refused(tmp_path):
+    run = train_here(sft_recipe(tmp_path), "training.max_steps=1")
+    tensors = load_file(file := f"{run}/model/adapter_model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in list(tensors.items())[1:]}, file)
+    with pytest.raises(InputError, match="has no values for"):
+        export(run, tmp_path / "merged", merge=True)
 
 
 def test_a_sharded_base_that_moves_and_changes(tmp_path):

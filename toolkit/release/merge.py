@@ -9,17 +9,20 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from peft.utils.integrations import dequantize_module_weight
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from toolkit.errors import InputError
 from toolkit.models.blueprint import Blueprint, empty_model
 from toolkit.models.low_precision import quantize_block
 from toolkit.recipe.release import WeightType
 from toolkit.release import shards
 from toolkit.release.base_weights import BaseWeights
 from toolkit.runs.checkpoints import checksum
+from toolkit.runs.patience import describe
 from toolkit.runs.pretrained import ADAPTER_WEIGHTS, weight_files
 from toolkit.upstream.model_internals import find_blocks
 
@@ -30,7 +33,7 @@ def merge_adapter(
 ) -> None:
     """Write the weights and the config of the merged model. The arithmetic is PEFT's own, in fp32."""
     adapted = blueprint.outline()
-    peft.set_peft_model_state_dict(adapted, load_file(adapter / ADAPTER_WEIGHTS), low_cpu_mem_usage=True)
+    _load_adapter(adapted, adapter / ADAPTER_WEIGHTS)
     plain = empty_model(adapted.get_base_model().config)
     folding = _Folding(
         BaseWeights(base, plain),
@@ -45,6 +48,22 @@ def merge_adapter(
     tensors = _tied_once(folding.tensors(adapted.get_base_model(), ""), plain)
     shards.write_weights(plain, tensors, target, dtype, shard_bytes)
     shards.write_config(plain, target, dtype)
+
+
+def _load_adapter(adapted: nn.Module, file: Path) -> None:
+    """PEFT passes over what a file lacks, and merging a tensor without memory does nothing. NaN shows both."""
+    for module in adapted.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.requires_grad:
+                _replace(module, name, torch.full(parameter.shape, torch.nan))
+    remedy = f"Restore it, or remove {file.parent} to have it made from the checkpoint."
+    try:
+        peft.set_peft_model_state_dict(adapted, load_file(file))
+    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+        raise InputError(str(file), f"this adapter cannot be read: {describe(error)}", remedy) from error
+    for name, parameter in adapted.named_parameters():
+        if not parameter.is_meta and parameter.isnan().any():
+            raise InputError(str(file), f"this adapter has no values for {name}.", remedy)
 
 
 @dataclass(frozen=True)

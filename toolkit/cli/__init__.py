@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -10,6 +12,7 @@ from toolkit.cli import (
     check,
     evaluate,
     export,
+    init,
     prepare,
     preview,
     push,
@@ -28,11 +31,23 @@ from toolkit.storage import without_secrets
 from toolkit.upstream.startup import calm_libraries
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"toolkit {version('trainer-toolkit')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Pretrain and fine-tune language models from YAML recipes.",
+        callback=_options,
         no_args_is_help=True,
-        add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
@@ -51,6 +66,7 @@ def build_app() -> typer.Typer:
         "sample": sample.sample,
         "export": export.export,
         "push": push.push,
+        "init": init.init,
     }
     for name, command in commands.items():
         app.command(name)(command)

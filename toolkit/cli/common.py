@@ -4,7 +4,20 @@ from typing import Annotated
 
 import typer
 
-RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file or the name of a bundled recipe.")]
+
+def _bundled_recipes(incomplete: str) -> list[str]:
+    """Where none matches, the shell offers files."""
+    from toolkit.recipe.load import BUNDLED_RECIPES
+
+    return sorted(path.stem for path in BUNDLED_RECIPES.glob("*.yaml") if path.stem.startswith(incomplete))
+
+
+RecipeArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="RECIPE", help="A YAML file or the name of a bundled recipe.", autocompletion=_bundled_recipes
+    ),
+]
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as training.max_steps=100.")
 ]

@@ -1,0 +1,30 @@
+# yaml-language-server: $schema=recipe.schema.json
+# A GPT-2 of 6.7 billion parameters from scratch on the Pile, with the optimizer and checkpoints of llama-small.
+# It needs 4 nodes with 8 GPUs of 80 GB, the `gcs` and `tensorboard` extras, and 30 shards in GCS_BUCKET.
+#   toolkit submit gpt2-7b --site multi-node --nodes 4 --gpus-per-node 8 --time 14-0
+extends: llama-small.yaml
+output_dir: gs://$GCS_BUCKET/runs/gpt2-7b
+
+model:
+  architecture: gpt2
+  config:
+    n_layer: 32
+    n_embd: 4096
+    n_head: 32
+    n_positions: 2048
+    scale_attn_by_inverse_layer_idx: true
+    resid_pdrop: 0
+    embd_pdrop: 0
+    attn_pdrop: 0
+
+tokenizer: {name: EleutherAI/gpt-neox-20b}
+
+data:
+  train: gs://$GCS_BUCKET/pile/{00..29}.jsonl.zst
+  validation: 0.0001
+  sequence_length: 2048
+
+training:
+  global_batch_size: 1024
+  max_steps: 100000
+  learning_rate: 1.2e-4

@@ -21,7 +21,7 @@ from toolkit.recipe.site import Site
 from toolkit.runs.access import reaching
 from toolkit.runs.folder import RunFolder
 from toolkit.runs.job import JOBS, record_job
-from toolkit.runs.lease import Lease, is_held, read_holder
+from toolkit.runs.lease import Lease, is_held, wait_until_free
 from toolkit.workflows.jobs import live_jobs
 from toolkit.workflows.site_check import Visit
 
@@ -127,10 +127,7 @@ def refuse_if_taken(folder: RunFolder) -> None:
     for job in live_jobs(folder) if scheduler.is_available() else ():
         doing = "running" if job.found and job.found.state == "RUNNING" else "queued"
         raise InputError(folder.place, f"{folder.location} is already {doing}, as job {job.record.id}.", remedy)
-    with reaching(folder):
-        if is_held(folder) and (holder := read_holder(folder)):
-            cause = f"{folder.location} is already running, as process {holder.pid} on {holder.host}."
-            raise InputError(folder.place, cause, remedy)
+    wait_until_free(folder)
 
 
 @contextmanager

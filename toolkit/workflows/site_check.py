@@ -12,7 +12,7 @@ from toolkit.launch.slurm import scheduler
 from toolkit.launch.slurm.entrance import Entrance, find_entrance, is_in_apptainer, job_environment
 from toolkit.launch.slurm.logs import unwritable_folders
 from toolkit.launch.slurm.preflight import refused_options
-from toolkit.launch.slurm.prerequisites import missing_files
+from toolkit.launch.slurm.prerequisites import missing_files, withheld_variables
 from toolkit.launch.slurm.script import allocation
 from toolkit.launch.slurm.survey import survey
 from toolkit.launch.slurm.visibility import paths_used, unbound, unseen_within
@@ -120,7 +120,7 @@ def visit_site(
         variables, can_enter = found.variables, not found.problems
         findings.problems += found.problems
         if queues:
-            findings.problems += unwritable_folders(loaded, variables)
+            findings.problems += [*unwritable_folders(loaded, variables), *withheld_variables(loaded)]
         if queues and scheduler.is_available():
             findings.problems += refused_options(loaded, allocation(loaded.site), sbatch_environment(loaded, flags))
     with findings.collecting(), exported(variables):

@@ -81,6 +81,8 @@ MISTAKES = {
     "profile key": Mistake(["moduls", "modules"], site={"moduls": ["cuda"]}),
     "log folder": Mistake(["sbatch.output", "text.txt/logs"], site={"sbatch": {"output": "text.txt/logs/%j.out"}}),
     "working directory": Mistake(["sbatch.chdir", "/nowhere"], site={"sbatch": {"chdir": "/nowhere"}}),
+    "variables withheld": Mistake(["sbatch.export", "NONE"], site={"sbatch": {"export": "NONE"}}),
+    "missing conda": Mistake(["conda", "no-conda"], site={"conda": "ours"}, variables={"CONDA_EXE": "no-conda"}),
     "secret in profile": Mistake(["env.HF_TOKEN", "secret"], site={"env": {"HF_TOKEN": "hf_abcdef"}}),
     "profile variable": Mistake(["activate", "$NO_SUCH_WORK"], site={"activate": "$NO_SUCH_WORK/bin/activate"}),
     "missing venv": Mistake(["venv/bin/activate does not exist"], site={"activate": "venv/bin/activate"}),

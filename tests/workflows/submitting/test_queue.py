@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -168,7 +169,7 @@ def test_stop_cancels_the_array_that_a_job_waits_for(login, slurm):
     (array,) = set(slurm.queued()) - {job}
     assert array.endswith("_[0-2]")
     assert slurm.field(job, "Dependency").startswith(f"afterok:{array.partition('_')[0]}")
-    assert not list(login.folder.parent.parent.glob(f"{os.path.basename(os.environ['TOOLKIT_CACHE'])}/*/shards/*"))
+    assert not list(Path(os.environ["TOOLKIT_CACHE"]).glob("*/shards/*/*"))
     login.toolkit("stop", login.run)
     assert slurm.queued() == []
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import logged, toolkit
+from tests.support.runs import TOOLKIT, logged, toolkit
+from tests.support.slurm import wait_for
 
 WITHOUT_TORCH = """
 import sys
@@ -80,8 +81,9 @@ def test_prepare_fills_the_cache_and_check_then_counts_exactly(login):
 
 
 def test_away_from_the_cluster_check_still_plans(login, monkeypatch):
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
-    said = login.toolkit("check", login.recipe, "--site", "leonardo", "--json", "training.use_cpu=false")
+    with monkeypatch.context() as laptop:
+        laptop.setenv("PATH", str(Path(sys.executable).parent))
+        said = login.toolkit("check", login.recipe, "--site", "leonardo", "--json", "training.use_cpu=false")
     assert json.loads(said.out)["devices"] == 16
     assert "were not checked" in said.err
 
@@ -96,9 +98,20 @@ def test_a_shell_opens_on_one_node_in_the_sites_environment(login, slurm, contai
 
 
 def test_a_shell_on_a_terminal_does_without_a_missing_environment(login, slurm):
-    ours, theirs = os.openpty()
-    os.write(ours, b"test -t 0 && exit 5\n")
-    result = toolkit("shell", "--site", login.site(activate="venv/bin/activate"), stdin=theirs, status=5)
-    os.close(ours), os.close(theirs)
-    assert "The shell opens without it" in result.stderr
+    def has_ended():
+        os.write(keyboard, b"test -t 0 && exit 5; exit 1\n")  # Again and again, since srun drops what is typed ahead.
+        return shell.poll() is not None
+
+    keyboard, terminal = os.openpty()
+    command = [*TOOLKIT, "shell", "--site", login.site(activate="venv/bin/activate")]
+    with (said := login.folder / "said").open("w") as file:
+        shell = subprocess.Popen(command, stdin=terminal, stdout=file, stderr=file, start_new_session=True)
+    try:
+        wait_for(has_ended, 60)
+    finally:
+        shell.kill()
+        os.close(keyboard)
+        os.close(terminal)
+    assert shell.returncode == 5, said.read_text()
+    assert "The shell opens without it" in said.read_text()
     assert "--partition=none" in login.toolkit("shell", "--site", login.site({"partition": "none"}), status=2).err

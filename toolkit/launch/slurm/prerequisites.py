@@ -95,6 +95,13 @@ def _unset_variables(loaded: LoadedSite, site: Site, variables: Mapping[str, str
             yield Problem(loaded.place(key), f"The environment has no value for ${name}.", remedy)
 
 
+def withheld_variables(loaded: LoadedSite) -> Iterator[Problem]:
+    """All else is checked with this shell's variables, so the job has to inherit them."""
+    if "ALL" not in (exported := loaded.site.sbatch.get("export", "ALL")).upper().split(","):
+        cause = f"With `{exported}` the job would lack this shell's variables, such as PATH, its folders and its keys."
+        yield Problem(loaded.place("sbatch.export"), cause, "Remove it, or begin it with `ALL,`.")
+
+
 def _failing_container(loaded: LoadedSite, entrance: Entrance) -> Iterator[Problem]:
     result = entrance.changed(**NO_PYTHON).run(["true"])
     if result.returncode:

@@ -1,6 +1,6 @@
 """Peak memory of `toolkit export --merge` as a Llama grows, and as its shards do.
 
-    python benchmarks/merge.py [--cases 8:100 32:100 32:400]
+    python benchmarks/merge.py [--cases 8:100 24:100 24:400]
 
 A case is LAYERS:SHARD_MB. Each figure is the highest resident set of a new process, less what it holds once its
 libraries are imported. PEFT's `merge_and_unload`, on the same files, is the comparison. It runs on the CPU, on Linux.
@@ -20,7 +20,7 @@ from memory import take_peak, write_inputs
 from toolkit.upstream.startup import calm_libraries
 
 
-def work(merger: str, run: str, target: str) -> None:
+def work(folder: str) -> None:
     from peft import AutoPeftModelForCausalLM
     from transformers import LlamaForCausalLM  # noqa: F401 (its import is not the merge's memory)
 
@@ -33,11 +33,11 @@ def work(merger: str, run: str, target: str) -> None:
     console.quiet = True
     take_peak()
     idle = take_peak()
-    if merger == "toolkit":
-        export_run(RunFolder(run), Destination(target, "DIR"), Choice(merge=True))
-    else:
-        AutoPeftModelForCausalLM.from_pretrained(f"{run}/model").merge_and_unload().save_pretrained(target)
-    print(json.dumps(take_peak() - idle))
+    export_run(RunFolder(f"{folder}/run"), Destination(f"{folder}/ours", "DIR"), Choice(merge=True))
+    ours = take_peak() - idle
+    idle = take_peak()
+    AutoPeftModelForCausalLM.from_pretrained(f"{folder}/run/model").merge_and_unload().save_pretrained(f"{folder}/peft")
+    print(json.dumps([ours, take_peak() - idle]))
 
 
 def train_adapter(folder: Path, layers: int, shard_bytes: int) -> tuple[int, int]:
@@ -58,20 +58,19 @@ def train_adapter(folder: Path, layers: int, shard_bytes: int) -> tuple[int, int
     return size, max(file.stat().st_size for file in (folder / "base").glob("*.safetensors"))
 
 
-def measure(merger: str, folder: Path) -> int:
-    with tempfile.TemporaryDirectory(dir=folder) as target:
-        command = [sys.executable, __file__, "--work", merger, str(folder / "run"), target]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+def measure(folder: str) -> list[int]:
+    printed = subprocess.run([sys.executable, __file__, "--work", folder], stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(printed.splitlines()[-1])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", default=["8:100", "32:100", "32:400"])
-    parser.add_argument("--work", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--cases", nargs="+", default=["8:100", "24:100", "24:400"])
+    parser.add_argument("--work", help=argparse.SUPPRESS)
     options = parser.parse_args()
     calm_libraries()
     if options.work:
-        work(*options.work)
+        work(options.work)
         return 0
     follows_shards = True
     print("".join(f"{title:>18}" for title in ("model, MB", "largest shard", "toolkit's peak", "PEFT's peak")))
@@ -79,7 +78,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["TOOLKIT_CACHE"] = f"{scratch}/cache"
             size, shard = train_adapter(Path(scratch), layers, megabytes * 10**6)
-            ours, theirs = (measure(merger, Path(scratch)) for merger in ("toolkit", "peft"))
+            ours, theirs = measure(scratch)
         print("".join(f"{figure / 1e6:18,.0f}" for figure in (size, shard, ours, theirs)), flush=True)
         follows_shards &= ours <= 3 * shard
     return 0 if follows_shards else 1

@@ -1,10 +1,11 @@
+import json
 import socket
 
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from tests.support.releasing import export
-from tests.support.runs import TEXT, logged, pretrain_recipe, train_here
+from tests.support.runs import TEXT, logged, pretrain_recipe, read_bytes, train_here
 from toolkit.recipe.load import load_recipe
 from toolkit.release.origins import Base, hub_names
 from toolkit.release.public_recipe import public_recipe
@@ -31,8 +32,9 @@ def test_the_card_tells_the_run_and_keeps_text_as_text(tmp_path, web):
     blocks = MarkdownIt("commonmark").enable("table").parse(card.text)
     pieces = [piece for block in blocks for piece in block.children or ()]
     assert {piece.type for piece in pieces} == {"text"} and "html_block" not in {block.type for block in blocks}
+    device = " ".join(json.loads(read_bytes(run, "run.json"))["attempts"][0]["device"].split())
     words = {piece.content for piece in pieces}
-    assert {MARKUP, f"Validation: {odd.name}", "Training: words.txt", "1 x CPU, fp32"} <= words
+    assert {MARKUP, f"Validation: {odd.name}", "Training: words.txt", f"1 x {device}, fp32"} <= words
     assert {f"{logged(run)[2]:.4f}", f"{logged(run, 'eval_loss')[2]:.4f}", f"{logged(run, 'tokens')[2]:,}"} <= words
 
     _, shown = (block.content for block in blocks if block.type == "fence")

@@ -11,7 +11,7 @@ import pytest
 from toolkit.errors import InputError, RunError
 from toolkit.release.destination import RECEIPT, Destination
 from toolkit.release.files import local_files
-from toolkit.runs.folder import RunFolder
+from toolkit.runs.folder import PARTIAL, RunFolder
 from toolkit.runs.pretrained import files_in
 
 ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"thin", "tokenizer.json": b"old"}
@@ -56,7 +56,7 @@ def test_a_copy_that_is_cut_off_anywhere_is_not_a_model_and_can_be_repeated(loca
             send(location, WHOLE, tmp_path / "whole")
             break
         except KeyboardInterrupt:
-            left = {name: content for name, content in stored(location).items() if not name.startswith(".")}
+            left = {name: content for name, content in stored(location).items() if not name.startswith(PARTIAL)}
             assert left == ADAPTER or not left.keys() & {"config.json", "adapter_config.json"}
     cut = None
     assert point >= len(ADAPTER) + len(WHOLE)

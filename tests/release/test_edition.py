@@ -75,7 +75,7 @@ def test_a_sharded_run_without_its_setup_falls_back_on_the_recipe(tmp_path, monk
     torch.testing.assert_close(old, new, atol=1e-4, rtol=0)
     assert contents(tmp_path / "run")["tokenizer.json"] == contents(tmp_path / "today")["tokenizer.json"]
 
-    Path("text.txt").write_text(Path("text.txt").read_text().upper())
+    Path("text.txt").write_text(Path("text.txt").read_text() + "#")
     with pytest.raises(InputError, match="cannot be learnt again"):
         export("run", tmp_path / "refused", step=5)
 

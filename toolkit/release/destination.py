@@ -70,6 +70,9 @@ class Destination:
         receipt = Receipt(run_id=run_id, edition=edition, sizes={name: files[name].stat().st_size for name in files})
 
         def begin() -> None:
+            for name in self.folder.entries():
+                if name.startswith(PARTIAL) and name != scratch.name:
+                    self.folder.remove(name)
             earlier = self._receipt()
             for name in sorted(earlier.sizes if earlier else (), key=lambda name: name not in MARKS):
                 self.folder.remove(name)

@@ -1,5 +1,6 @@
 """What torch-xla offers only privately, and the mending of its checkpoint planners."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,8 +17,9 @@ from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
 from torch_xla.utils.checkpoint import checkpoint
 
 
-def hide_own_deprecations() -> None:
-    """Its planners index each shard in a way that its own torch warns about."""
+def calm() -> None:
+    """Its planners index shards in a way that its own torch warns about, and it warns whenever a precision is set."""
+    logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", message="Using a non-tuple sequence", module=r"torch_xla\.")
 
 

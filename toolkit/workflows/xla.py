@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from toolkit.console import console, say
+from toolkit.console import say
 from toolkit.errors import InputError
 from toolkit.extras import require_extra
 from toolkit.launch.accelerate_settings import forget_accelerate, reconcile
@@ -26,7 +26,6 @@ def place_on_xla(loaded: LoadedRecipe, request: Request, backend: str) -> tuple[
             raise InputError("--nodes", cause, "Start the command on every host of one TPU slice, without it.")
         if pod.rank:
             say(f"This is host {pod.rank} of {pod.hosts}. Host 0 shows the progress.")
-        console.quiet = pod.rank != 0
         recipe, parallel = reconcile(loaded.recipe, os.environ, len(pod.owners))
         forget_accelerate(os.environ)
         forget_ranks(os.environ)

@@ -50,7 +50,7 @@ def test_two_hosts_save_when_one_is_preempted_and_go_on_with_another_mesh(tmp_pa
         hosts[1].send_signal(signal.SIGTERM)
         main, other = finish(hosts)
         assert "a signal came" in main
-        assert other.strip().endswith("This is host 1 of 2. Host 0 shows the progress.")
+        assert "This is host 1 of 2" in other and "tokens/s" not in other
         paused = max(logged(run))
         files = json.loads(read_bytes(run, f"checkpoints/step-{paused:08}/manifest.json"))["files"]
         assert files["rank-00000.bin"]["size"] == pytest.approx(files["rank-00001.bin"]["size"], rel=0.05)

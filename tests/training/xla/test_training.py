@@ -3,6 +3,7 @@ import math
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -86,12 +87,12 @@ def test_a_run_moves_from_the_cpu_to_xla_and_back(tmp_path):
 
 def test_packed_fine_tuning_stops_compiling_and_waits_only_to_log(tmp_path):
     recipe, watch = sft_recipe(tmp_path, lora=False), Watch()
-    settings = (*SCHEDULE, "training.max_steps=10", "training.global_batch_size=12", "training.logging_steps=5")
+    settings = (*SCHEDULE, "training.max_steps=10", "training.global_batch_size=16", "training.logging_steps=5")
     reference = train_here(recipe, *settings, "training.logging_steps=1", output_dir=tmp_path / "each")
     tokens = [0, *logged(reference, "tokens").values()]
-    sizes = [after - before for before, after in zip(tokens, tokens[1:], strict=False)]
+    sizes = [after - before for before, after in pairwise(tokens)]
     assert min(sizes[2:-1]) < 0.7 * max(sizes), "no batch is short"
-    passes = "training.per_device_train_batch_size=2"
+    passes = "training.per_device_train_batch_size=3"
     run = train_on_xla(recipe, tmp_path / "xla", *settings, passes, FSDP, TENSOR, callbacks=[watch])
     assert_alike(run, train_here(recipe, *settings))
     assert watch.compilations[9] == watch.compilations[2], watch.compilations
@@ -137,6 +138,12 @@ def test_a_model_that_our_mask_would_make_causal_is_refused(tmp_path):
     recipe = sft_recipe(tmp_path, lora=False, architecture="bert")
     with pytest.raises(InputError, match="does not attend as a causal mask says"):
         train_on_xla(recipe, tmp_path / "xla", "data.packing=false")
+
+
+def test_a_model_that_the_mesh_cannot_divide_is_refused(tmp_path):
+    odd = ("model.config.n_embd=33", "model.config.n_head=3", "model.config.n_inner=35", "model.config.n_positions=33")
+    with pytest.raises(InputError, match="divided 4 ways"):
+        train_on_xla(pretrain_recipe(tmp_path), tmp_path / "xla", *odd, "model.config.vocab_size=101", FSDP)
 
 
 def test_the_command_trains_into_a_bucket_with_tensorboard(tmp_path, gcs_url):

@@ -36,7 +36,7 @@ def start_runtime(backend: str) -> Pod:
     for name in _ROUNDING_VARIABLES:
         if os.environ.get(name, "0").lower() not in ("", "0", "false"):
             raise InputError(f"${name}", "it would round the weights themselves.", "Unset it; training.bf16 decides.")
-    xla.hide_own_deprecations()
+    xla.calm()
     if not xr.is_spmd():
         xr.use_spmd()
     try:
@@ -48,9 +48,8 @@ def start_runtime(backend: str) -> Pod:
             f"XLA cannot start its {backend} devices: {describe(error)}",
             "Install the `tpu` extra, end any other process that holds the chips, and start every host of the slice.",
         ) from error
-    if backend == "TPU":
-        # A TPU otherwise rounds fp32 factors to bf16, such as the positions in a rotary embedding.
-        torch_xla.backends.set_mat_mul_precision("highest")
+    # A TPU otherwise rounds fp32 factors to bf16, such as the positions in a rotary embedding.
+    torch_xla.backends.set_mat_mul_precision("highest")
     return find_pod()
 
 

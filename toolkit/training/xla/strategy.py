@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
-from toolkit.console import say
+from toolkit.console import say, warn
+from toolkit.errors import InputError
 from toolkit.models.build import build_model
 from toolkit.training.checkpoint.state import TrainingState
 from toolkit.training.strategies.strategy import Arrangement, Strategy
@@ -21,6 +22,8 @@ from toolkit.training.xla.state import SpmdState
 from toolkit.training.xla.trainer import SpmdTrainer
 from toolkit.upstream import xla
 from toolkit.upstream.trainer import keep_accelerate_from_wrapping
+
+_NOTABLY_UNEVEN = 1.25
 
 
 class Spmd(Strategy):
@@ -39,7 +42,18 @@ class Spmd(Strategy):
         model = build_model(self.blueprint, torch.device("cpu"), bf16=self.bf16, shard=self.shard)
         # XLA has no kernel behind sdpa, and sdpa's own fallback refuses the mixed types that autocast gives it.
         model.set_attn_implementation("eager")
+        self._check_division()
         return model
+
+    def _check_division(self) -> None:
+        ways = self._chips.grid.ways((SHARD, TENSOR))
+        matrices = [weight for weight in self._specs if weight.ndim > 1]
+        if all(xla.local_size(weight) * ways > weight.numel() for weight in matrices):
+            cause = f"no matrix of this model can be divided {ways} ways evenly."
+            raise InputError("parallel", cause, "Use a number of chips that divides its width, or ddp or hsdp.")
+        share = sum(map(xla.local_size, matrices)) / sum(weight.numel() for weight in matrices)
+        if share * ways > _NOTABLY_UNEVEN:
+            warn(f"Some matrices cannot be divided {ways} ways evenly, so a chip holds {share:.0%} of the weights.")
 
     def shard(self, part: nn.Module, *, is_root: bool) -> None:
         chips, grid, config = self._chips, self._chips.grid, self.blueprint.config

@@ -14,12 +14,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.activations import NewGELUActivation
 
 from toolkit.planning.inventory import Inventory, Weight
 from toolkit.planning.setting import Setting
 from toolkit.planning.target import Target
 from toolkit.training.kernels.attention import can_replace_attention
-from toolkit.training.kernels.layers import fuse_activations, make_layers_lean
+from toolkit.training.kernels.layers import make_layers_lean
 from toolkit.upstream.fake_tensors import Allocations, faking
 
 _ATTENTION = "planned"
@@ -155,12 +156,13 @@ def _as_in_training(setting: Setting, skipped: list[nn.Module]) -> Iterator[None
         for block in inventory.blocks.values():
             stack.enter_context(block.register_forward_hook(note_form))
         stack.callback(lambda: [vars(module).pop("forward", None) for module in model.modules()])
-        fuse_activations(model)
         for block in inventory.blocks.values() if _is_lean(setting) else ():
             make_layers_lean(block, torch.device("meta"), adapters=setting.family != "zero3")
         for module in model.modules():
             if isinstance(module, nn.Dropout) and module.p:
-                module.forward = _drop_out  # type: ignore[assignment]
+                vars(module)["forward"] = _drop_out
+            elif isinstance(module, NewGELUActivation):
+                vars(module)["forward"] = nn.functional.gelu
         for block in skipped:
             block.forward = hand_on
         # The embedding's own gradient comes last, when the activations are gone, so it is left out here.
@@ -223,8 +225,9 @@ def _attend(
         span = length // 2 + _QUERIES_AT_ONCE // 2 if is_halved else length
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
         scores = query @ key[:, :, :span].mT
-        chances = scores.softmax(-1, dtype=None if is_halved else torch.float32).to(value.dtype)
-        output = (_drop_out(chances) if dropout else chances) @ value[:, :, :span]
+        if dropout:  # Its mask is kept too.
+            scores = _drop_out(scores)
+        output = scores.softmax(-1, dtype=None if is_halved else torch.float32).to(value.dtype) @ value[:, :, :span]
     else:
         output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
     return output.transpose(1, 2).contiguous(), None

@@ -47,7 +47,7 @@ def _spread(rows: int, most: int) -> int:
 def _fits(setting: Setting, rows: int, room: float) -> bool:
     # Measuring takes a second or two, which a run with plenty of room is spared.
     config = setting.inventory.base.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
+    heads = count if isinstance(count := getattr(config, "num_attention_heads", None), int) else 1
     scores = rows * heads * len(setting.inventory.blocks) * setting.recipe.data.sequence_length**2
     guess = guess_activations(setting, rows)
     at_worst = Activations(_GUESS_MARGIN * (guess.kept + 4 * scores), _GUESS_MARGIN * guess.working, guess.kept)

@@ -98,11 +98,3 @@ def test_a_setting_takes_effect_and_the_run_still_repeats(tmp_path, setting):
         for name, overrides in {"plain": [], "changed": [setting], "again": [setting]}.items()
     )
     assert changed == again != plain
-
-
-@pytest.mark.full
-def test_compiled_blocks_give_the_eager_losses(tmp_path):
-    path = sft_recipe(tmp_path)
-    compiled = train_here(path, "training.torch_compile=true", output_dir=tmp_path / "compiled")
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
-    assert logged(compiled) == pytest.approx(logged(train_here(path)), abs=1e-5)

@@ -25,6 +25,7 @@ CASES = [
     case("gpt2", architecture="gpt2", lora=False, scale_attn_by_inverse_layer_idx=True),
     case("llama", "training.activation_checkpointing=true", lora=False),
     case("lora", attention_bias=True),
+    case("lora on weights in bf16", dtype=torch.bfloat16),
     case("lora on gpt2", architecture="gpt2"),
     case("new tokens", "tokenizer.add_tokens=[the object]", tie_word_embeddings=True),
     case("saved head", "lora.modules_to_save=[lm_head]", marks=full),

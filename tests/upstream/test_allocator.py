@@ -22,3 +22,22 @@ print(any(int(start, 16) <= address < int(end, 16) for start, end in heaps))
 @pytest.mark.parametrize(("setting", "is_in_heap"), [("default", "True"), ("set", "False")])
 def test_large_blocks_stay_out_of_the_heap(setting, is_in_heap):
     assert subprocess.check_output([sys.executable, "-c", PLACE, setting], text=True).strip() == is_in_heap
+
+
+# Prints the page faults of filling a large block for the second time.
+FAULTS = """
+import resource, sys
+from toolkit.upstream.allocator import keep_freed_tensors
+if sys.argv[1] == "set":
+    keep_freed_tensors()
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    len(b"x" * (64 << 20))
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's malloc is set")
+def test_a_kept_block_is_used_again_without_page_faults():
+    default, kept = (int(subprocess.check_output([sys.executable, "-c", FAULTS, each])) for each in ("default", "set"))
+    assert kept < default / 10

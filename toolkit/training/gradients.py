@@ -1,6 +1,6 @@
-"""Clipping gradients, and choosing the passes in which FSDP reduces them."""
+"""Where gradients are kept, when FSDP reduces them, and clipping."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,18 @@ def set_reduction(model: FSDPModule, is_last_pass: bool, *, holds_whole: bool) -
         model.set_requires_gradient_sync(is_last_pass)
     else:
         model.set_requires_all_reduce(is_last_pass)
+
+
+class StandingGradients:
+    """The same tensors in every step. An adapter's many small ones would split the heap's free space anew each time."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self._gradients = {each: torch.zeros_like(each) for each in parameters if each.requires_grad}
+
+    def __call__(self, is_last_pass: bool) -> None:
+        for parameter, gradient in self._gradients.items():
+            if parameter.grad is None:
+                parameter.grad = gradient.zero_()
 
 
 def clip_whole_gradients(parameters: Sequence[nn.Parameter], limit: float) -> Tensor:

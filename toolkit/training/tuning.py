@@ -5,15 +5,17 @@ from functools import partial
 
 import torch
 from peft import PeftModel
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from toolkit.console import say
 from toolkit.training.compilation import start_compiler, wants_compilation
-from toolkit.training.gradients import holds_whole_gradients, set_reduction
+from toolkit.training.gradients import StandingGradients, holds_whole_gradients, set_reduction
 from toolkit.training.kernels.attention import can_replace_attention, replace_attention, restore_attention
 from toolkit.training.kernels.head import FusedHead, linear_layer, measure_scale_and_cap
 from toolkit.training.kernels.layers import fuse_activations, make_layers_lean
+from toolkit.training.kernels.lora import narrow_frozen_weights
 from toolkit.training.probes import flattening_fault
 from toolkit.training.strategies.strategy import Strategy
 from toolkit.training.trainer import RecipeTrainer
@@ -47,12 +49,21 @@ def tune(trainer: RecipeTrainer, strategy: Strategy) -> None:
     elif world.tensor_size == 1:
         for block in blocks:
             make_layers_lean(block, world.device, adapters=placement.strategy != "zero3")
-    if isinstance(trainer.model, FSDPModule) and trainer.split.passes > 1:
-        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        holds_whole = holds_whole_gradients(trained, offload=placement.parallel.offload)
-        trainer.before_pass = partial(set_reduction, trainer.model, holds_whole=holds_whole)
-    if world.device.type == "cpu" and placement.strategy in ("single", "ddp") and world.tensor_size == 1:
+    if isinstance(trainer.model, FSDPModule):
+        _defer_reduction(trainer, trainer.model, offload=placement.parallel.offload)
+    elif world.device.type == "cpu" and not trainer.is_deepspeed_enabled:
+        # The adapters in a multimodal model's other towers must go on having no gradient.
+        if recipe.lora and not compiles and model.config.get_text_config() is model.config:
+            trainer.before_pass = StandingGradients(each for block in blocks for each in block.parameters())
+            narrow_frozen_weights(nn.ModuleList(blocks))
         keep_freed_tensors()
+
+
+def _defer_reduction(trainer: RecipeTrainer, model: FSDPModule, *, offload: bool) -> None:
+    if trainer.split.passes > 1:
+        trained = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
+        holds_whole = holds_whole_gradients(trained, offload=offload)
+        trainer.before_pass = partial(set_reduction, model, holds_whole=holds_whole)
 
 
 def _replace_attention(trainer: RecipeTrainer, strategy: Strategy, model: PreTrainedModel) -> bool:

@@ -20,6 +20,8 @@ def return_freed_tensors() -> None:
 def keep_freed_tensors() -> None:
     """From now on freed blocks are kept for the next step, so that the kernel need not clear their pages anew."""
     _set({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: _NEVER})
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # What start-up has freed may never be used again.
 
 
 def _set(settings: dict[int, int]) -> None:

@@ -1,6 +1,7 @@
 """A LoRA layer as one operation, whose thin products add into the frozen layer's result in place."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -28,9 +29,29 @@ def is_plain_lora(layer: nn.Module) -> bool:
     )
 
 
+def narrow_frozen_weights(model: nn.Module) -> None:
+    """Hold in bf16 the adapted layers that lose nothing by it. `lora_forward` widens each as it multiplies by it."""
+    weights = [layer.get_parameter("base_layer.weight") for layer in filter(is_plain_lora, model.modules())]
+    # All are made before any is freed, so that they do not lie scattered through the space that is gained.
+    for weight, narrow in zip(weights, [weight.data.bfloat16() for weight in weights], strict=True):
+        if torch.equal(_as_type(narrow, weight.dtype), weight.data):
+            weight.data = narrow
+
+
+def _as_type(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """For immediate use: on a CPU the next call may overwrite it."""
+    if weight.dtype == dtype or type(weight) is not Tensor or not weight.is_cpu:
+        return weight.to(dtype)
+    return _scratch(weight.numel(), dtype).as_strided(weight.shape, weight.stride()).copy_(weight)
+
+
+@lru_cache(8)
+def _scratch(size: int, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(size, dtype=dtype)
+
+
 def lora_forward(layer: Any, values: Tensor) -> Tensor:
-    if layer.disable_adapters or layer.merged:
-        return lora.Linear.forward(layer, values)
     base, kind = layer.base_layer, values.device.type
     dropped = layer.lora_dropout[_ADAPTER](values)
     return _Lora.apply(
@@ -40,7 +61,7 @@ def lora_forward(layer: Any, values: Tensor) -> Tensor:
         layer.lora_B[_ADAPTER].weight,
         base.weight if isinstance(base, Conv1D) else base.weight.T,
         base.bias,
-        layer.scaling[_ADAPTER],
+        0.0 if layer.disable_adapters or layer.merged else layer.scaling[_ADAPTER],
         torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype,
     )
 
@@ -65,7 +86,7 @@ class _Lora(torch.autograd.Function):
         # Not a view of the product, which the model could not change in place.
         result = rows.new_empty(*values.shape[:-1], len(up))
         flat = torch.mm(thin, up.T, out=result.view(-1, len(up)))
-        flat.addmm_(rows, weight.to(dtype))
+        flat.addmm_(rows, _as_type(weight, dtype))
         if bias is not None:
             flat += bias
         ctx.compute, sources = getattr(values if dropped is None else dropped, _ORIGIN, (None, [adapted]))
@@ -81,7 +102,7 @@ class _Lora(torch.autograd.Function):
         grad_up, grad_thin = (thin.T @ grad).T.contiguous().mul_(ctx.scaling), grad @ up
         grad_values = grad_dropped = None
         if ctx.needs_input_grad[0]:
-            through_adapter, frozen = grad_thin @ down, weight.T.to(grad.dtype)
+            through_adapter, frozen = grad_thin @ down, _as_type(weight.T, grad.dtype)
             if ctx.has_dropout:
                 grad_values, grad_dropped = (grad @ frozen).view(shape), through_adapter.view(shape)
             else:

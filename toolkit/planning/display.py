@@ -57,7 +57,7 @@ def _lines(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _length(length: Length, estimated: bool) -> Iterator[tuple[str, str]]:
-    epochs = f" (epochs: {length.epochs:,.3g})" if length.epochs else ""
+    epochs = f" (epochs: {round(length.epochs, 3):,g})" if length.epochs else ""
     done = f", of which {length.steps_done:,} are done" * bool(length.steps_done)
     yield "Steps", f"{length.steps:,}{epochs}{done}"
     if length.tokens is not None:

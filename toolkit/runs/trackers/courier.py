@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, Protocol
 
 from toolkit.console import warn
@@ -73,9 +73,7 @@ class Courier:
     def _run(self) -> None:
         try:
             wanted = self._tracker.open(self._step + 1 if self._step else 0)
-            for entry in self._missed(wanted):
-                self._tracker.add(entry["step"], scalars_of(entry))
-            for entry in self._arrivals():
+            for entry in chain(self._missed(wanted), self._arrivals()):
                 # A crash may have undone steps that the tracker has and cannot forget.
                 if entry["step"] >= wanted:
                     self._tracker.add(entry["step"], scalars_of(entry))
@@ -83,7 +81,7 @@ class Courier:
         except Exception as error:  # Whatever a tracker's library raises.
             self._give_up(describe(error))
 
-    def _missed(self, wanted: int) -> list[dict[str, Any]]:
+    def _missed(self, wanted: int) -> list[Mapping[str, Any]]:
         steps: dict[int, dict[str, Any]] = {}
         if self._step:
             for entry, _ in takewhile(lambda line: line[0]["step"] >= wanted, newest_first(self._folder)):

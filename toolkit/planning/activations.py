@@ -97,7 +97,8 @@ def _trace(setting: Setting, rows: int) -> Activations:
     inventory, recipe = setting.inventory, setting.recipe
     model, blocks, alike = inventory.base, list(inventory.blocks.values()), _first_alike(inventory)
     skipped = [block for index, block in enumerate(blocks) if alike[index] != index]
-    allocations, on_entry = Allocations(), {}
+    allocations = Allocations()
+    on_entry: dict[int, int] = {}
 
     def note_entry(index: int, *_: Any) -> None:
         on_entry.setdefault(index, allocations.live)

@@ -26,8 +26,8 @@ def plan_timetable(recipe: Recipe, census: Census | None) -> Timetable | None:
 
 def make_plan(setting: Setting, census: Census | None, timetable: Timetable | None, steps_done: int) -> Plan:
     recipe, inventory = setting.recipe, setting.inventory
-    length = timetable and _length(recipe, census, timetable, steps_done)
-    timing = length and estimate_timing(setting, length)
+    length = _length(recipe, census, timetable, steps_done) if timetable else None
+    timing = estimate_timing(setting, length) if length else None
     micro_batch = choose_micro_batch(setting)
     saves_midway = timetable is None or timing is None or _saves_midway(timetable, timing.seconds)
     memory = estimate_memory(setting, micro_batch, saves_midway=saves_midway)

@@ -8,7 +8,7 @@ import torch
 from toolkit.console import warn
 from toolkit.errors import InputError
 from toolkit.recipe.training import TrainingConfig
-from toolkit.training.xla.choice import xla_backend
+from toolkit.training.xla.choice import chip_name, xla_backend
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
@@ -29,8 +29,6 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if device.type == "xla":
-        from toolkit.training.xla.hosts import chip_name
-
         return chip_name()
     return _cpu_field("model name") or platform.machine()
 

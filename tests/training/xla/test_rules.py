@@ -3,6 +3,7 @@ import pytest
 from tests.support.runs import pretrain_recipe, sft_recipe
 from toolkit.errors import InputError
 from toolkit.launch.layout import Request
+from toolkit.recipe.devices import match_device
 from toolkit.recipe.load import load_recipe, read_recipe
 from toolkit.recipe.training import TrainingConfig
 from toolkit.training.combinations import check_combination
@@ -70,6 +71,7 @@ def test_a_tpu_is_told_by_its_pci_ids(tmp_path, monkeypatch):
     assert choice.xla_backend(TrainingConfig()) is None
     plug_in("v5e", "0x1ae0", "0x0063")
     assert choice.xla_backend(TrainingConfig()) == "TPU"
+    assert match_device(choice.chip_name()).name == "v5e"
     assert choice.xla_backend(TrainingConfig(use_cpu=True)) is None
     monkeypatch.setenv("PJRT_DEVICE", "CPU")
     assert choice.xla_backend(TrainingConfig(use_cpu=True)) == "CPU"

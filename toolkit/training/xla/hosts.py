@@ -8,7 +8,6 @@ from ipaddress import IPv4Address
 
 import torch
 import torch_xla.backends
-import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch_xla.distributed.spmd import Mesh
 
@@ -67,7 +66,3 @@ def find_pod() -> Pod:
     cards = xla.from_local_shards([card.int()] * len(xla.local_chips()), mesh, (0, None), shape).cpu().tolist()
     _, port, *address = min(cards)
     return Pod(rank, tuple(each[0] for each in cards), (str(IPv4Address(bytes(address))), port))
-
-
-def chip_name() -> str:
-    return xm.xla_device_kind() if xr.device_type() == "TPU" else "XLA CPU"

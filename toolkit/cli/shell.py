@@ -11,5 +11,5 @@ def shell(site: SiteOption, gpus_per_node: GpusPerNodeOption = None, time: TimeO
     from toolkit.workflows.shell import shell_command
 
     flags = {"gpus_per_node": gpus_per_node, "time": time}
-    command, environment = shell_command(site, flags, is_terminal=sys.stdin.isatty())
+    command, environment = shell_command(site, flags, is_terminal=sys.stdin.isatty() and sys.stdout.isatty())
     os.execvpe(command[0], command, environment)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -100,12 +101,14 @@ def test_a_shell_opens_on_one_node_in_the_sites_environment(login, slurm, contai
 def test_a_shell_on_a_terminal_does_without_a_missing_environment(login, slurm):
     def has_ended():
         os.write(keyboard, b"test -t 0 && exit 5; exit 1\n")  # Again and again, since srun drops what is typed ahead.
+        if select.select([keyboard], [], [], 0)[0]:
+            os.read(keyboard, 1 << 16)
         return shell.poll() is not None
 
     keyboard, terminal = os.openpty()
     command = [*TOOLKIT, "shell", "--site", login.site(activate="venv/bin/activate")]
     with (said := login.folder / "said").open("w") as file:
-        shell = subprocess.Popen(command, stdin=terminal, stdout=file, stderr=file, start_new_session=True)
+        shell = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=file, start_new_session=True)
     try:
         wait_for(has_ended, 60)
     finally:

@@ -37,7 +37,7 @@ class NextTokenLoss:
 
     def _forward(self, model: nn.Module, batch: Batch) -> Any:
         # Positions that restart keep examples apart only when there is neither an attention mask nor a cache.
-        inputs = {key: batch[key] for key in ("input_ids", "position_ids") if key in batch}
+        inputs: Batch = {key: batch[key] for key in ("input_ids", "position_ids") if key in batch}
 
         def keep_labelled(_: nn.Module, hidden: tuple[Any, ...]) -> tuple[Any, ...]:
             return (hidden[0].flatten(0, 1).index_select(0, batch["labelled"])[None], *hidden[1:])

@@ -19,9 +19,10 @@ def recomputable(result: Tensor, compute: Callable[..., Tensor], *sources: Tenso
     return result
 
 
-def is_plain_lora(layer: nn.Module) -> bool:
+def is_plain_lora(layer: Any) -> bool:
+    kind = type(layer)
     return (
-        type(layer) is lora.Linear
+        kind is lora.Linear
         and type(layer.base_layer) in (nn.Linear, Conv1D)
         and not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
         and not layer.lora_variant

@@ -13,7 +13,7 @@ from tests.support.network import two_machines
 from tests.support.runs import TOOLKIT, logged, pretrain_recipe, train_here
 
 ACCELERATE = [Path(sys.executable).with_name("accelerate"), "launch"]
-ENDLESS = ["training.max_steps=1000000", "training.logging_steps=5"]
+ENDLESS = ["training.max_steps=1000000", "training.logging_steps=5", "training.torch_compile=false"]
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """Peak memory of `toolkit export --merge` as a Llama grows, and as its shards do.
 
-    python benchmarks/merge.py [--cases 8:100 24:100 24:400]
+    python benchmarks/merge.py [--cases 8:100 16:100 16:300]
 
 A case is LAYERS:SHARD_MB. Each figure is the highest resident set of a new process, less what it holds once its
 libraries are imported. PEFT's `merge_and_unload`, on the same files, is the comparison. It runs on the CPU, on Linux.
@@ -65,7 +65,7 @@ def measure(folder: str) -> list[int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", default=["8:100", "24:100", "24:400"])
+    parser.add_argument("--cases", nargs="+", default=["8:100", "16:100", "16:300"])
     parser.add_argument("--work", help=argparse.SUPPRESS)
     options = parser.parse_args()
     calm_libraries()

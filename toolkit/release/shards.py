@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from toolkit.recipe.release import WeightType
+from toolkit.upstream.allocator import return_freed_tensors
 from toolkit.upstream.stored_names import as_stored
 
 SHARD_BYTES = 2 * 10**9
@@ -19,6 +20,7 @@ Tensors = Iterable[tuple[str, torch.Tensor]]
 
 def write_weights(model: PreTrainedModel, tensors: Tensors, target: Path, dtype: WeightType, shard_bytes: int) -> None:
     """`model` is an outline that says what the tensors are. They come in the order of its modules."""
+    return_freed_tensors()  # Or the heap would grow with every shard.
     buffers = dict(model.named_buffers()).keys()
     held: dict[str, torch.Tensor] = {}
     shards: list[dict[str, int]] = []

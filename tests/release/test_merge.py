@@ -126,11 +126,11 @@ def test_a_sharded_base_that_moves_and_changes(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_models_merge_as_peft_runs_them(tmp_path, name):
+def test_real_models_get_the_weights_of_pefts_own_merge(tmp_path, name):
     small = ["training.max_steps=2", "training.global_batch_size=1", "data.validation=null"]
     run = train_here(sft_recipe(tmp_path), f"model.name={name}", NEW_TOKENS, *small)
     unmerged = AutoPeftModelForCausalLM.from_pretrained(export(run, tmp_path / "adapter"), dtype=torch.float32)
     assert len(unmerged.active_peft_config.revision) == 40
     merged = load_whole(export(run, tmp_path / "merged", merge=True))
-    # In fp64, since GPT-2's logits are so large that fp32 arithmetic alone rounds them by more than 1e-4.
-    torch.testing.assert_close(merged.double()(TOKENS).logits, unmerged.double()(TOKENS).logits, atol=1e-4, rtol=0)
+    # Weights are compared, since in models of this size fp32 arithmetic alone moves logits by more than 1e-4.
+    torch.testing.assert_close(merged.state_dict(), unmerged.merge_and_unload().state_dict(), atol=0, rtol=0)

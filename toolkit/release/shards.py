@@ -58,7 +58,7 @@ def _name_shards(shards: list[dict[str, int]], target: Path) -> None:
     if len(shards) == 1:
         (target / "0.shard").rename(target / "model.safetensors")
         return
-    files = {}
+    files: dict[str, str] = {}
     for index, sizes in enumerate(shards):
         file = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
         (target / f"{index}.shard").rename(target / file)

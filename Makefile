@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 EXTRAS := s3,gcs,quant,deepspeed,fp8,eval,tensorboard,wandb,dev
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-full test-tpu bench lint format reference pins services
+.PHONY: install demo test test-full test-tpu bench bench-parts lint format reference pins services
 
 install: $(VENV)/installed
 
@@ -21,11 +21,13 @@ test-full: install services
 test-tpu: .venv-tpu/installed
 	.venv-tpu/bin/pytest tests/training/xla tests/upstream/test_xla.py
 
-# Run these while nothing else does. docs/performance.md explains them.
+# Run these while nothing else does. docs/performance.md explains them, and DATA and NANOGPT.
 bench: install
-	$(BIN)/python benchmarks/prepare.py
-	$(BIN)/python benchmarks/checkpoint.py
-	$(BIN)/python benchmarks/memory.py
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks.peers $(if $(DATA),--data '$(DATA)') $(if $(NANOGPT),--nanogpt '$(NANOGPT)')
+
+bench-parts: install
+	status=0; for benchmark in benchmarks/*.py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
 
 lint: install
 	$(BIN)/ruff check .
@@ -37,9 +39,10 @@ format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-# The JSON Schema and docs/recipe-reference.md, after a change to the recipe's schema.
+# The JSON Schema, docs/recipe-reference.md and the job scripts, after a change to what they are made from.
 reference: install
 	$(BIN)/python -m toolkit.recipe.reference
+	$(BIN)/python -m toolkit.launch.slurm slurm/*.yaml
 
 # Records the installed versions as the tested set. torch is left out, with what it decides, since yours is kept.
 pins: install

@@ -1,0 +1,80 @@
+"""Real tokens a second and peak memory, of the toolkit and of each peer."""
+
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from benchmarks.peers.entrants import Task
+from benchmarks.peers.machine import BF16, DEVICE, matrix_product_rate
+from benchmarks.peers.turns import WARMUP_STEPS, Contender, interleave
+from benchmarks.peers.workloads import Peer, Workload, write_data
+
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+_WITH_ALLOCATOR = ", our allocator"
+_VOCABULARY = 50_257
+
+
+def flops_per_token(workload: Workload) -> float | None:
+    """The usual count for a dense step. LoRA on answers alone has none that would hold for every contender."""
+    if workload.lora:
+        return None
+    config = AutoConfig.for_model(workload.model["architecture"], vocab_size=_VOCABULARY, **workload.model["config"])
+    with torch.device("meta"):
+        modules = AutoModelForCausalLM.from_config(config).modules()
+    weights = sum(module.weight.numel() for module in modules if isinstance(module, torch.nn.Linear | Conv1D))
+    return 6 * weights + 12 * config.num_hidden_layers * config.hidden_size * workload.length
+
+
+def _figures(contender: Contender, workload: Workload, peak: float) -> dict[str, Any]:
+    if contender.failure:
+        return {"failure": contender.failure}
+    assert contender.warmup is not None
+    rates, flops = [turn.tokens / turn.seconds for turn in contender.turns], flops_per_token(workload)
+    return {
+        "tokens_per_second": median(rates),
+        "each_turn": rates,
+        "spread": (max(rates) - min(rates)) / median(rates),
+        "compile_seconds": max(contender.warmup.seconds - contender.warmup.tokens / median(rates), 0),
+        "peak_bytes": max(turn.peak_bytes for turn in contender.turns),
+        "share_of_peak": flops and flops * median(rates) / peak,
+    }
+
+
+def _ratios(figures: dict[str, dict[str, Any]]) -> dict[str, float]:
+    """Each against the fastest peer of its kind."""
+    ours, ratios = figures["toolkit"], {}
+    peers = {name: found for name, found in figures.items() if name != "toolkit" and "failure" not in found}
+    if "failure" in ours:
+        return {}
+    for key, with_allocator in (("speed", False), ("speed_same_allocator", True)):
+        if kind := [found for name, found in peers.items() if name.endswith(_WITH_ALLOCATOR) == with_allocator]:
+            fastest = max(kind, key=lambda found: found["tokens_per_second"])
+            ratios[key] = ours["tokens_per_second"] / fastest["tokens_per_second"]
+            ratios.setdefault("memory", ours["peak_bytes"] / fastest["peak_bytes"])
+    return ratios | ({"share_of_peak": ours["share_of_peak"]} if ours["share_of_peak"] else {})
+
+
+def measure(workload: Workload, rounds: int, corpora: Path | None, nanogpt: Path | None, scratch: Path) -> dict:
+    data, corpus = write_data(workload, corpora, scratch)
+    steps = max(workload.steps, WARMUP_STEPS + rounds * workload.steps_per_turn)
+    contenders, rates = [], []
+    for peer in (Peer("toolkit", "toolkit"), *workload.peers):
+        if peer.entrant == "nanogpt" and nanogpt is None:
+            continue
+        task = Task(workload, peer, data, scratch, steps, BF16, nanogpt)
+        contenders.append(Contender(peer.name, task))
+        if DEVICE.type == "cpu" and workload.with_allocator and peer.entrant != "toolkit":
+            contenders.append(Contender(peer.name + _WITH_ALLOCATOR, task, ALLOCATOR))
+    interleave(contenders, rounds, scratch, between=lambda: rates.append(matrix_product_rate()))
+    figures = {contender.name: _figures(contender, workload, median(rates)) for contender in contenders}
+    return {
+        "title": f"{workload.title}, {workload.rows} x {workload.length} tokens a step, from {corpus}",
+        "matrix_product_peak": median(rates),
+        "contenders": figures,
+        "ratios": _ratios(figures),
+        "targets": {key: both[not BF16] for key, both in workload.targets.items()},
+    }

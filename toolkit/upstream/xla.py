@@ -18,7 +18,10 @@ from torch_xla.utils.checkpoint import checkpoint
 
 
 def calm() -> None:
-    """Its planners index shards in a way that its own torch warns about, and it warns whenever a precision is set."""
+    """Keep torch-xla from printing what concerns nobody."""
+    # Importing it gives the root logger a handler, through which every library's log lines would reach the user.
+    for handler in [each for each in logging.root.handlers if type(each) is logging.StreamHandler]:
+        logging.root.removeHandler(handler)
     logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", message="Using a non-tuple sequence", module=r"torch_xla\.")
 

@@ -97,7 +97,7 @@ class Spmd(Strategy):
     def arguments(self, micro_batch: int, passes: int) -> dict[str, Any]:
         return {}
 
-    def trainer(self, model: nn.Module, args: TrainingArguments, **parts: Any) -> SpmdTrainer:
+    def trainer(self, model: PreTrainedModel, args: TrainingArguments, **parts: Any) -> SpmdTrainer:
         length = self.blueprint.recipe.data.sequence_length
         split = StaticSplit(self.world, args.per_device_train_batch_size, args.gradient_accumulation_steps, length)
         loss = StaticLoss(model.get_output_embeddings(), self.bf16, self._chips, model.config)

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, PreTrainedTokenizerFast
 
 from tests.support.runs import pretrain_recipe, sft_recipe, train_here
 from toolkit.errors import InputError
@@ -49,6 +50,20 @@ def test_a_seed_repeats_a_sample_that_goes_on_past_the_context(run, sample):
     first, again, other = (sample(run, "The ", seed=seed, top_k=10, max_new_tokens=150) for seed in (1, 1, 2))
     assert first == again != other
     assert len(first) == len("The ") + 150 + 1
+
+
+def test_a_stray_byte_does_not_end_a_sample():
+    """With a decoder like Llama 2's, where a line break is a byte too."""
+    vocabulary = ["</s>", "▁a", "▁b", "<0x0A>", "<0xC3>", "<0xA9>"]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    backend.decoder = decoders.Sequence(list(steps))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    config = GPT2Config(vocab_size=6, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    model, pieces = AutoModelForCausalLM.from_config(config), []
+    written = map(vocabulary.index, ["<0x0A>", "<0xC3>", "▁b", "▁a", "<0xC3>", "<0xA9>", "▁b", "</s>"])
+    Sampler(model, tokenizer, 16, Sampling(), agree=lambda drawn: next(written)).generate([1], pieces.append)
+    assert "".join(pieces) == "\n\ufffd b aé b"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from transformers import (
     LogitsProcessor,
@@ -93,6 +94,26 @@ class _Draw(LogitsProcessor):
         return int(torch.multinomial(scores.softmax(dim=-1), 1, generator=self.generator))
 
 
+class _Spelling:
+    """The text of tokens that come one at a time. A character of several tokens waits for its last."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self._stream = DecodeStream(ids=prompt, skip_special_tokens=False)
+        self._waiting: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._waiting.append(token)
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # A stray byte spoils the bytes before it, and the stream cannot take back what it has said.
+            text = self._tokenizer.decode(self._waiting, skip_special_tokens=False)
+            self._stream = DecodeStream(ids=self._waiting, skip_special_tokens=False)
+        if text:
+            self._waiting = []
+        return text or ""
+
+
 @dataclass(frozen=True)
 class Sampler:
     model: PreTrainedModel
@@ -107,11 +128,11 @@ class Sampler:
     def generate(self, prompt: list[int], emit: Callable[[str], object]) -> None:
         """Hand `emit` the text that follows `prompt`, in pieces as it is made, up to an end token."""
         stops = stop_tokens(self.model, self.tokenizer)
-        decoder = DecodeStream(ids=prompt, skip_special_tokens=False)
+        spelling = _Spelling(self.tokenizer.backend_tokenizer, prompt)
 
         def take(drawn: int) -> int:
             if (token := self.agree(drawn)) not in stops:
-                emit(decoder.step(self.tokenizer.backend_tokenizer, token) or "")
+                emit(spelling.add(token))
             return token
 
         draw = _Draw(self.how, len(self.tokenizer), take)

@@ -62,9 +62,12 @@ def test_an_adapter_names_a_base_on_the_hub_and_makes_way_for_the_merged_model(t
     assert (card.data.base_model, card.data.library_name, repo.private) == ("library/base", "peft", False)
     pushed = list(repo.files.values())
 
-    repo.files["LICENSE"] = b"Mine."
+    mine = {"LICENSE", "adapter_notes.md", "tokenizer_study/plot.py", "models/first/model.safetensors"}
+    earlier = {"model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin"}
+    repo.files |= dict.fromkeys(mine | earlier, b"Older.")
     push(run, "lab/tuned", merge=True, public=True)
-    assert "LICENSE" in repo.files and not any(name.startswith("adapter") for name in repo.files)
+    assert mine <= repo.files.keys()
+    assert not repo.files.keys() & {"adapter_config.json", "adapter_model.safetensors", *earlier}
     assert generated(snapshot_download("lab/tuned")) == generated(export(run, tmp_path / "merged", merge=True))
     for content in [*pushed, *repo.files.values()]:
         assert str(tmp_path).encode() not in content and WRITER.encode() not in content

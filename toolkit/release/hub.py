@@ -1,9 +1,9 @@
 """A model repository on the Hugging Face Hub."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token, is_offline_mode
@@ -18,17 +18,10 @@ from toolkit.runs.patience import describe
 _ANSWER_SECONDS = 15
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 # Left by an earlier push, any of these could be loaded in place of the new files.
-_MODEL_FILES = (
-    "model*.safetensors*",
-    "pytorch_model*.bin*",
-    "adapter_*",
-    "config.json",
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
+_MODEL_FILE = re.compile(
+    r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(config|adapter_config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|tokenizer\.model|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 )
 
 
@@ -74,7 +67,7 @@ class Repository:
             if found := self._find(self.name):
                 self._check_visibility(self.name, found)
             present = {file.rfilename for file in found.siblings or ()} if found else set()
-            stale = [name for name in present - files.keys() if any(fnmatchcase(name, each) for each in _MODEL_FILES)]
+            stale = filter(_MODEL_FILE.fullmatch, present - files.keys())
             additions = [CommitOperationAdd(name, path) for name, path in files.items()]
             removals = [CommitOperationDelete(name) for name in sorted(stale)]
             HfApi().create_commit(self.name, [*removals, *additions], commit_message=message)

@@ -10,8 +10,10 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from toolkit.recipe.release import WeightType
+from toolkit.runs.pretrained import CONFIG
 from toolkit.upstream.allocator import return_freed_tensors
 from toolkit.upstream.stored_names import as_stored
+from toolkit.upstream.weight_modes import share_weights_like
 
 SHARD_BYTES = 2 * 10**9
 
@@ -43,10 +45,12 @@ def write_weights(model: PreTrainedModel, tensors: Tensors, target: Path, dtype:
 
 
 def write_config(model: PreTrainedModel, target: Path, dtype: WeightType) -> None:
+    """It comes after the weights, which get its permissions."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = config.get_text_config().dtype = getattr(torch, dtype)
     config.save_pretrained(target)
+    share_weights_like(target / CONFIG)
 
 
 def _family(name: str) -> str:

@@ -16,6 +16,7 @@ from toolkit.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from toolkit.runs.pretrained import ADAPTER_CONFIG
 from toolkit.training.checkpoint.layout import WEIGHTS
 from toolkit.training.checkpoint.reader import CheckpointReader
+from toolkit.upstream.weight_modes import share_weights_like
 
 
 def write_checkpoint(checkpoint: Checkpoint, setup: Setup, target: Path, dtype: WeightType = "float32") -> None:
@@ -28,6 +29,7 @@ def write_checkpoint(checkpoint: Checkpoint, setup: Setup, target: Path, dtype: 
         model.save_pretrained(target, state_dict=model.state_dict() | dict(tensors), save_embedding_layers=False)
         (target / "README.md").unlink(missing_ok=True)  # PEFT's card is a form with every field left blank.
         name_base(target / ADAPTER_CONFIG, setup.base, target / ADAPTER_CONFIG)
+        share_weights_like(target / ADAPTER_CONFIG)
     else:
         shards.write_weights(model, tensors, target, dtype, shards.SHARD_BYTES)
         shards.write_config(model, target, dtype)

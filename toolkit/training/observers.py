@@ -36,7 +36,7 @@ def observers(
     return [
         monitoring,
         Recording(writer, record, recipe, meter.progress),
-        stack.enter_context(closing(Tracking(writer, recipe))),
+        stack.enter_context(closing(Tracking(writer, recipe, meter.progress))),
         stack.enter_context(closing(Watchdog(writer))),
         stack.enter_context(Display(plain=training.disable_tqdm)),
     ]

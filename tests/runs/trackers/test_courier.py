@@ -32,6 +32,14 @@ def test_a_broken_tracker_does_not_stop_training(tmp_path, monkeypatch, capsys, 
     assert capsys.readouterr().err.count(f"TensorBoard gets no more of this launch ({cause})") == 1
 
 
+def test_a_run_that_stops_early_waits_for_its_tracker_as_a_finished_one_does(tmp_path, monkeypatch):
+    close, waits = courier.Courier.close, []
+    monkeypatch.setattr(courier.Courier, "close", lambda self, seconds: waits.append(seconds) or close(self, seconds))
+    never_better = ["training.learning_rate=1e-30", "training.eval_steps=1", "training.early_stopping_patience=1"]
+    run = train_here(pretrain_recipe(tmp_path), TRACKED, *never_better)
+    assert (status_of(run).step, waits) == (2, [tracking.FINISHED_SECONDS])
+
+
 def test_nothing_is_lost_in_an_outage(tmp_path, monkeypatch, capsys):
     def mend():
         wait_for(lambda: said.append(capsys.readouterr().err) or "TensorBoard cannot be written" in "".join(said))

@@ -8,6 +8,7 @@ from toolkit.recipe.schema import Recipe
 from toolkit.runs.trackers import start_couriers
 from toolkit.runs.trackers.courier import Courier
 from toolkit.runs.writer import RunWriter
+from toolkit.training.progress import Progress
 
 FINISHED_SECONDS = 60.0
 PAUSED_SECONDS = 20.0
@@ -17,9 +18,10 @@ PAUSED_SECONDS = 20.0
 class Tracking(TrainerCallback):
     """A step's log and evaluation are sent together, so that a tracker has a step whole or not at all."""
 
-    def __init__(self, writer: RunWriter, recipe: Recipe) -> None:
+    def __init__(self, writer: RunWriter, recipe: Recipe, progress: Progress) -> None:
         self._writer = writer
         self._recipe = recipe
+        self._progress = progress
         self._couriers: list[Courier] = []
         self._entry: dict[str, Any] = {}
         self._is_finished = False
@@ -37,7 +39,7 @@ class Tracking(TrainerCallback):
         self._send()
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._is_finished = state.global_step >= state.max_steps
+        self._is_finished = state.global_step >= state.max_steps or self._progress.stopped_early
 
     def _send(self) -> None:
         if self._entry:

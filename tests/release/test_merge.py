@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.releasing import SHORT, contents, export, load_whole
 from tests.support.runs import sft_recipe, train_here
@@ -126,11 +126,18 @@ def test_a_sharded_base_that_moves_and_changes(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_models_get_the_weights_of_pefts_own_merge(tmp_path, name):
+def test_real_models_keep_their_logits_and_get_the_weights_of_pefts_own_merge(tmp_path, name):
     small = ["training.max_steps=2", "training.global_batch_size=1", "data.validation=null"]
     run = train_here(sft_recipe(tmp_path), f"model.name={name}", NEW_TOKENS, *small)
     unmerged = AutoPeftModelForCausalLM.from_pretrained(export(run, tmp_path / "adapter"), dtype=torch.float32)
     assert len(unmerged.active_peft_config.revision) == 40
     merged = load_whole(export(run, tmp_path / "merged", merge=True))
-    # Weights are compared, since in models of this size fp32 arithmetic alone moves logits by more than 1e-4.
-    torch.testing.assert_close(merged.state_dict(), unmerged.merge_and_unload().state_dict(), atol=0, rtol=0)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")
+    tokens = tokenizer("Nobody knew the object of the long journey, or where it would end.", return_tensors="pt")
+    assert len(tokenizer) - 1 in tokens.input_ids
+    # In models of this size fp32 arithmetic alone moves logits by more than 1e-4, so the fp32 weights compute in fp64.
+    with torch.no_grad():
+        logits, expected = (model.double()(**tokens).logits for model in (merged, unmerged))
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    pefts = unmerged.float().merge_and_unload()
+    torch.testing.assert_close(merged.float().state_dict(), pefts.state_dict(), atol=0, rtol=0)

@@ -25,9 +25,9 @@ from toolkit.data.tokenizer import unknown_characters
 from toolkit.errors import InputError
 from toolkit.inference.prompts import is_lost
 from toolkit.recipe.data import DataConfig
+from toolkit.recipe.model import ModelConfig
 from toolkit.recipe.schema import Recipe
 from toolkit.recipe.source import Source
-from toolkit.recipe.training import TrainingConfig
 
 # Examples are read whole, and cut into windows afterwards.
 _WHOLE = 2**31 - 1
@@ -54,7 +54,7 @@ class Corpus:
         """Records with answers are chats, and anything else is text."""
         data = DataConfig.model_construct(train=[], validation=list(sources), sequence_length=_WHOLE, cache=cache)
         text, chats = (
-            cls(Recipe.model_construct(task=task, data=data, training=TrainingConfig()), tokenizer)
+            cls(Recipe.model_construct(task=task, output_dir="", model=ModelConfig(), data=data), tokenizer)
             for task in ("pretrain", "sft")
         )
         try:

@@ -1,9 +1,11 @@
 """From one command to a run's processes: train in place, as an outside launcher's worker, or through our own."""
 
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from toolkit.launch.accelerate_settings import forget_accelerate, reconcile
 from toolkit.launch.failure import recording_cause
@@ -24,16 +26,23 @@ from toolkit.training.placement import Placement
 from toolkit.training.xla.choice import xla_backend
 from toolkit.workflows.xla import place_on_xla
 
+if TYPE_CHECKING:
+    from transformers import TrainerCallback
 
-def launch_training(loaded: LoadedRecipe, request: Request, limits: Limits, *, restart: bool = False) -> None:
+Callbacks = Sequence["TrainerCallback"]
+
+
+def launch_training(
+    loaded: LoadedRecipe, request: Request, limits: Limits, *, restart: bool = False, callbacks: Callbacks = ()
+) -> None:
     if backend := xla_backend(loaded.recipe.training):
-        _work(*place_on_xla(loaded, request, backend), limits, restart=restart)
+        _work(*place_on_xla(loaded, request, backend), limits, restart=restart, callbacks=callbacks)
         return
     with loaded.locating():
         layout = choose_layout(request, _gpus_to_use(loaded))
         loaded, placement = _place(loaded, Ranks(size=layout.size, nodes=layout.nodes))
     forget_ranks(os.environ)
-    work = partial(_work, loaded, restart=restart)
+    work = partial(_work, loaded, restart=restart, callbacks=callbacks)
     if layout.size == 1:
         work(placement, limits)
         return
@@ -43,16 +52,18 @@ def launch_training(loaded: LoadedRecipe, request: Request, limits: Limits, *, r
         launch(job, layout, timeout=loaded.recipe.training.ddp_timeout)
 
 
-def train_as_worker(loaded: LoadedRecipe, outside: Outside, limits: Limits, *, restart: bool = False) -> None:
+def train_as_worker(
+    loaded: LoadedRecipe, outside: Outside, limits: Limits, *, restart: bool = False, callbacks: Callbacks = ()
+) -> None:
     if xla_backend(loaded.recipe.training):
-        launch_training(loaded, Request(outside.ranks.local_size), limits, restart=restart)
+        launch_training(loaded, Request(outside.ranks.local_size), limits, restart=restart, callbacks=callbacks)
         return
     with loaded.locating():
         loaded, placement = _place(loaded, outside.ranks)
         outside.check_devices(_gpus_to_use(loaded))
     if placement.size == 1:
         forget_ranks(os.environ)
-    _work(loaded, placement, limits, restart=restart)
+    _work(loaded, placement, limits, restart=restart, callbacks=callbacks)
 
 
 def count_gpus() -> int:
@@ -88,8 +99,8 @@ def _prepare(loaded: LoadedRecipe, *, is_main_node: bool) -> None:
         prepare_run(loaded.recipe)
 
 
-def _work(loaded: LoadedRecipe, placement: Placement, limits: Limits, *, restart: bool) -> None:
+def _work(loaded: LoadedRecipe, placement: Placement, limits: Limits, *, restart: bool, callbacks: Callbacks) -> None:
     from toolkit.workflows.train import train
 
     with loaded.locating():
-        train(loaded.recipe, limits, placement=placement, restart=restart)
+        train(loaded.recipe, limits, placement=placement, restart=restart, callbacks=callbacks)

@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=recipe.schema.json
-# A GPT-2 of 6.7 billion parameters from scratch on the Pile, with the optimizer and checkpoints of llama-small.
+# A GPT-2 of 6.7 billion parameters from scratch on the Pile.
 # It needs 4 nodes with 8 GPUs of 80 GB, the `gcs` and `tensorboard` extras, and 30 shards in GCS_BUCKET.
 #   toolkit submit gpt2-7b --site multi-node --nodes 4 --gpus-per-node 8 --time 14-0
-extends: llama-small.yaml
+task: pretrain
 output_dir: gs://$GCS_BUCKET/runs/gpt2-7b
 
 model:
@@ -23,8 +23,22 @@ data:
   train: gs://$GCS_BUCKET/pile/{00..29}.jsonl.zst
   validation: 0.0001
   sequence_length: 2048
+  isolate_documents: true
 
 training:
   global_batch_size: 1024
   max_steps: 100000
   learning_rate: 1.2e-4
+  lr_scheduler_type: cosine_with_min_lr
+  lr_scheduler_kwargs: {min_lr_rate: 0.1}
+  warmup_steps: 0.01
+  adam_beta2: 0.95
+  weight_decay: 0.1
+  max_grad_norm: 1.0
+  eval_steps: 1000
+  save_every: 15min
+  save_total_limit: 2
+  keep_every_steps: 10000
+  report_to: tensorboard
+
+parallel: {strategy: fsdp}

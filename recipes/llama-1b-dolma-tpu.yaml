@@ -33,6 +33,7 @@ training:
   adam_beta2: 0.95
   adam_epsilon: 1e-5
   weight_decay: 0.1
+  activation_checkpointing: true
   eval_steps: 1000
   early_stopping_patience: 5
   report_to: tensorboard

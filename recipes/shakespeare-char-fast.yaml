@@ -8,12 +8,12 @@ output_dir: runs/shakespeare-char-fast
 model:
   architecture: qwen3
   config:
-    num_hidden_layers: 4
-    hidden_size: 128
-    num_attention_heads: 2
-    num_key_value_heads: 2
-    head_dim: 64
-    intermediate_size: 340
+    num_hidden_layers: 3
+    hidden_size: 144
+    num_attention_heads: 3
+    num_key_value_heads: 3
+    head_dim: 48
+    intermediate_size: 412
     max_position_embeddings: 64
     rope_parameters: {rope_type: default, rope_theta: 300.0}
     initializer_range: 0.06
@@ -26,13 +26,14 @@ data:
   sequence_length: 64
 
 training:
-  global_batch_size: 24
-  max_steps: 150
+  global_batch_size: 16
+  max_steps: 180
   optim: muon
   muon_momentum: 0.8
-  adam_beta1: 0.8
-  adam_beta2: 0.95
-  learning_rate: 2e-2
+  adam_beta1: 0.7
+  adam_beta2: 0.9
+  weight_decay: 0.1
+  learning_rate: 1.5e-2
   lr_scheduler_type: warmup_stable_decay
-  lr_scheduler_kwargs: {num_decay_steps: 0.8, decay_type: linear}
+  lr_scheduler_kwargs: {num_decay_steps: 0.9, decay_type: linear}
   warmup_steps: 5

@@ -33,7 +33,7 @@ COLUMNS = {
     "spread": ("spread", "{:.0%}".format),
     "share_of_peak": ("of peak", "{:.0%}".format),
     "peak_bytes": ("memory", lambda count: f"{count / 1e9:.2f} GB"),
-    "compile_seconds": ("compiling", "{:.0f} s".format),
+    "startup_seconds": ("start-up, compiling", "{:.0f} s".format),
     "losses": ("losses", str),
     "parameters": ("parameters", "{:,}".format),
     "failure": ("failure", str),

@@ -40,9 +40,7 @@ class Task:
 class Ticking(transformers.TrainerCallback):
     def __init__(self, clock: Clock, tokens_after: Callable[[int], float]) -> None:
         self._clock, self._tokens_after = clock, tokens_after
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._clock.start()
+        clock.start()
 
     def on_step_end(self, args: Any, state: transformers.TrainerState, *_: Any, **__: Any) -> None:
         self._clock.end_step(lambda: self._tokens_after(state.global_step))
@@ -141,8 +139,9 @@ def nanogpt(task: Task, clock: Clock) -> None:
     assert task.nanogpt is not None
     workload, sizes = task.workload, task.workload.model["config"]
     peer = NanoGPT(task.nanogpt, sizes, PADDED_VOCABULARY, bf16=task.bf16, compiled=True)
+    batches = _full_rows(task, workload.length + 1).split(workload.rows)
     clock.start()
-    for step, batch in enumerate(cycle(_full_rows(task, workload.length + 1).split(workload.rows)), 1):
+    for step, batch in enumerate(cycle(batches), 1):
         peer.step(batch, LEARNING_RATE)
         clock.end_step(lambda steps=step: steps * workload.rows * workload.length)
 

@@ -20,8 +20,8 @@ from toolkit.workflows.train import train
 TARGET_LOSS = 1.88
 _SIZES = {"n_layer": 4, "n_head": 4, "n_embd": 128, "n_positions": 64}
 _ROWS, _WARMUP = 12, 100
-# Steps and peak learning rate: as nanoGPT's README has them, and the fewest steps that we found to reach the target.
-_NANOGPT = {"nanoGPT": (2000, 1e-3), "nanoGPT, tuned": (1400, 4e-3)}
+# Steps and peak learning rate: as nanoGPT's README has them, and tuned to end near the target.
+_NANOGPT = {"nanoGPT": (2000, 1e-3), "nanoGPT, tuned": (1200, 4e-3)}
 
 
 @dataclass(frozen=True)

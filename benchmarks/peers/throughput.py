@@ -38,7 +38,7 @@ def _figures(contender: Contender, workload: Workload, peak: float) -> dict[str,
         "tokens_per_second": median(rates),
         "each_turn": rates,
         "spread": (max(rates) - min(rates)) / median(rates),
-        "compile_seconds": max(contender.warmup.seconds - contender.warmup.tokens / median(rates), 0),
+        "startup_seconds": max(contender.warmup.seconds - contender.warmup.tokens / median(rates), 0),
         "peak_bytes": max(turn.peak_bytes for turn in contender.turns),
         "share_of_peak": flops and flops * median(rates) / peak,
     }
@@ -70,10 +70,10 @@ def measure(workload: Workload, rounds: int, corpora: Path | None, nanogpt: Path
         if DEVICE.type == "cpu" and workload.with_allocator and peer.entrant != "toolkit":
             contenders.append(Contender(peer.name + _WITH_ALLOCATOR, task, ALLOCATOR))
     interleave(contenders, rounds, scratch, between=lambda: rates.append(matrix_product_rate()))
-    figures = {contender.name: _figures(contender, workload, median(rates)) for contender in contenders}
+    figures = {contender.name: _figures(contender, workload, max(rates)) for contender in contenders}
     return {
         "title": f"{workload.title}, {workload.rows} x {workload.length} tokens a step, from {corpus}",
-        "matrix_product_peak": median(rates),
+        "matrix_product_peak": max(rates),
         "contenders": figures,
         "ratios": _ratios(figures),
         "targets": {key: both[not BF16] for key, both in workload.targets.items()},

@@ -75,7 +75,7 @@ def running(contender: Contender, log: Path) -> Iterator[Connection]:
         process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.peers.entrants", str(theirs.fileno())],
             cwd=Path(__file__).parents[2],
-            env={**os.environ, **contender.environment},
+            env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", **contender.environment},
             pass_fds=[theirs.fileno()],
             stdout=output,
             stderr=output,
@@ -103,7 +103,7 @@ def _take_turns(contender: Contender, log: Path, *, stays: bool) -> Iterator[Non
                 connection.send(None)
                 contender.turns.append(connection.recv())
             yield
-    except EOFError:
+    except (EOFError, ConnectionError):
         contender.failure = (log.read_text().strip().splitlines() or ["it was killed"])[-1]
 
 

@@ -71,7 +71,7 @@ def test_the_schema_wins_over_the_table(load, monkeypatch):
     assert load("training.seed=3").training.seed == 3
 
 
-@pytest.mark.parametrize("name", get_args(Schedule))
+@pytest.mark.parametrize("name", [name for name in get_args(Schedule) if name != "step"])  # That one is our own.
 def test_schedule_tables_match_transformers(name):
     import torch
     from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, get_scheduler
@@ -85,7 +85,8 @@ def test_schedule_tables_match_transformers(name):
     def build(settings):
         return get_scheduler(name, torch.optim.SGD([torch.zeros(1)], lr=1), 1, 10, settings)
 
-    for settings in [{key: 1} for key in NEEDS_ONE_OF.get(name, ())] or [{}]:
+    filled_in = {"num_decay_steps": 2} if name == "warmup_stable_decay" else {}
+    for settings in [{key: 1} for key in NEEDS_ONE_OF.get(name, ())] or [filled_in]:
         assert build(settings).last_epoch == 0
     if name in NEEDS_ONE_OF:
         with pytest.raises((TypeError, ValueError)):

@@ -57,7 +57,7 @@ class RunWriter:
         """Go on from `step`, with the record's last attempt. Until this call nothing of an existing run is changed."""
         record.attempts[-1].first_step = step
         update = {"state": "running", "reason": None, "step": step, "saved_step": step, "best_step": best_step}
-        update["saved_steps"] = [saved for saved in record.saved_steps if saved <= step]
+        record.saved_steps = [saved for saved in record.saved_steps if saved <= step]
         self._record = record.model_copy(update=update | ({"eval_loss": None} if record.step > step else {}))
         # The attempt is recorded before anything is moved, so no two share this folder.
         aside = RunFolder(f"{self.folder.location}/{SET_ASIDE}/attempt-{len(record.attempts)}")

@@ -6,7 +6,9 @@ from tests.support.rehearsal import train_on
 from tests.support.runs import exported_weights, logged, pretrain_recipe, sft_recipe, train_here
 from toolkit.recipe.load import load_recipe
 from toolkit.storage import local_cache
+from toolkit.training import compilation
 from toolkit.training.compilation import wants_compilation
+from toolkit.upstream.compiler import survive_failures
 
 GPT2_124M = ["data.sequence_length=1024", "training.global_batch_size=64"]
 
@@ -33,8 +35,6 @@ def test_long_runs_are_compiled_unless_the_recipe_decides(tmp_path, device, step
 
 def lose_the_compiler(rank):
     from torch._inductor import config
-
-    from toolkit.training import compilation
 
     config.cpp.cxx = ("no-such-compiler",)
     compilation._BREAK_EVEN["cpu"] = 0
@@ -82,3 +82,40 @@ def test_a_compiled_run_resumes_bit_for_bit_from_the_cache_folder(tmp_path, monk
     torch.testing.assert_close(
         exported_weights(tmp_path / "run"), exported_weights(tmp_path / "unbroken"), atol=0, rtol=0
     )
+
+
+def fail_on_blocks(rank):
+    from torch._inductor import compile_fx
+
+    def compile_trial_alone(graph, inputs, **_):
+        if len(inputs) > 1:
+            raise RuntimeError("no such kernel")
+        return graph
+
+    compile_fx.compile_fx = compile_trial_alone
+    compilation._BREAK_EVEN["cpu"] = 0
+
+
+@pytest.mark.full
+def test_blocks_that_fail_to_compile_give_the_eager_losses_with_a_notice(tmp_path):
+    path = pretrain_recipe(tmp_path)
+    said = train_on(1, path, tmp_path / "chosen", before=fail_on_blocks)
+    assert said.count("Some of the model runs uncompiled") == 1
+    assert "Traceback" not in said
+    assert logged(tmp_path / "chosen") == pytest.approx(logged(train_here(path)), abs=1e-5)
+
+
+@pytest.mark.full
+def test_blocks_that_the_rule_compiles_give_the_eager_losses_without_a_failure(tmp_path, monkeypatch, capfd):
+    path = pretrain_recipe(tmp_path)
+    eager = train_here(path)
+    monkeypatch.setitem(compilation._BREAK_EVEN, "cpu", 0)
+    try:
+        chosen = train_here(path, output_dir=tmp_path / "chosen")
+    finally:
+        survive_failures(None)
+    said = "".join(capfd.readouterr())
+    assert "The blocks are compiled" in said
+    assert "uncompiled" not in said
+    for key in ("loss", "grad_norm"):
+        assert logged(chosen, key) == pytest.approx(logged(eager, key), abs=1e-5)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from toolkit.upstream.compiler import allow_tf32, compile_block
+from toolkit.upstream.compiler import allow_tf32, compile_block, survive_failures
 
 
 class Stretch(nn.Module):
@@ -44,3 +44,24 @@ def test_tf32_can_be_read_back_in_each_way_that_the_compiler_asks(tf32_restored,
     assert torch.backends.cuda.matmul.allow_tf32 is torch.backends.cudnn.allow_tf32 is allowed
     assert (torch.backends.cuda.matmul.fp32_precision == "tf32") is allowed
     assert torch.get_float32_matmul_precision() == precision
+
+
+def test_what_fails_to_compile_in_either_direction_runs_as_it_is_and_is_reported_once():
+    from torch._dynamo.backends.common import aot_autograd
+
+    def fail(graph, inputs):
+        raise RuntimeError("no such kernel")
+
+    backward = aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=fail)
+    forward = aot_autograd(fw_compiler=fail)
+    errors, values = [], torch.ones(2, requires_grad=True)
+    survive_failures(errors.append)
+    try:
+        torch.compile(lambda x: x * x, backend=backward)(values).sum().backward()
+        assert "no such kernel" in str(errors[0])
+        torch.compile(lambda x: x * 3, backend=forward)(values).sum().backward()
+    finally:
+        survive_failures(None)
+    assert (values.grad.tolist(), len(errors)) == ([5, 5], 1)
+    with pytest.raises(RuntimeError, match="no such kernel"):
+        torch.compile(lambda x: x + 1, backend=forward)(values)

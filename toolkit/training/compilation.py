@@ -9,7 +9,7 @@ from toolkit.recipe.schema import Recipe
 from toolkit.runs.patience import describe
 from toolkit.storage import local_cache
 from toolkit.training.world import World
-from toolkit.upstream.compiler import keep_compiled_code_in
+from toolkit.upstream.compiler import keep_compiled_code_in, survive_failures
 
 # Compiling takes about a minute and saves passes over the activations. Past this many of them (tokens x layers x
 # width) it has paid for itself.
@@ -18,7 +18,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def wants_compilation(recipe: Recipe, config: PreTrainedConfig, device_type: str, steps: int) -> bool:
-    """Compiled dropout draws other masks, so nothing counts here that differs between the attempts of one run."""
+    """Compiled dropout draws other masks, so only the recipe and the kind of device count, not the steps left."""
     training, data, text = recipe.training, recipe.data, config.get_text_config()
     if training.torch_compile is not None:
         return training.torch_compile
@@ -40,6 +40,7 @@ def wants_compilation(recipe: Recipe, config: PreTrainedConfig, device_type: str
 def start_compiler(world: World, *, is_required: bool) -> bool:
     """Whether every process can compile. Compute nodes often lack a C++ compiler or Python's headers."""
     keep_compiled_code_in(local_cache() / "compiled")
+    survive_failures(None)
     failure = world.first(_try_compiler(world.device))
     if failure and is_required:
         raise InputError(
@@ -49,7 +50,13 @@ def start_compiler(world: World, *, is_required: bool) -> bool:
         )
     if failure:
         say(f"The blocks run uncompiled, which is slower, since torch cannot compile on this machine: {failure}")
+    elif not is_required:
+        survive_failures(_report)
     return failure is None
+
+
+def _report(error: BaseException) -> None:
+    say(f"Some of the model runs uncompiled, which is slower, since torch failed to compile it: {describe(error)}")
 
 
 def _try_compiler(device: torch.device) -> str | None:

@@ -1,6 +1,8 @@
 """Settings of torch's compiler that have no public name, and a switch that it must be able to read."""
 
+import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +25,28 @@ def compile_block(block: nn.Module, blocks: int) -> None:
     config.optimize_ddp = False
     # A kernel for any shape would replace the first one on the way, and a resumed run would round differently.
     block.compile(dynamic=False)
+
+
+def survive_failures(report: Callable[[BaseException], None] | None) -> None:
+    """What cannot be compiled runs as it is, and `report` is given the first such error. With None they are raised."""
+    from torch._dynamo import config, convert_frame
+    from torch._functorch import config as autograd_config
+
+    config.suppress_errors = report is not None
+    # Otherwise a backward pass is compiled when it first runs, where nothing can take its place. torch 2.9 lacks this.
+    if hasattr(autograd_config, "force_non_lazy_backward_lowering"):
+        autograd_config.force_non_lazy_backward_lowering = report is not None
+    log, unused = convert_frame.log, [report] if report else []
+
+    def in_place_of_traceback(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        if error is None or record.levelno != logging.WARNING or "WON'T CONVERT" not in record.getMessage():
+            return True
+        if unused:
+            unused.pop()(error)
+        return False
+
+    log.filters[:] = [in_place_of_traceback] if report else []
 
 
 def keep_compiled_code_in(folder: Path) -> None:

@@ -1,9 +1,13 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from tests.support.runs import logged, pretrain_recipe, train_here
 from toolkit.errors import InputError
+from toolkit.training.kernels import attention
+from toolkit.training.probes import kernel_fault
 
 TINY = "num_hidden_layers: 2, hidden_size: 32, num_attention_heads: 2"
 ISOLATED = "data.isolate_documents=true"
@@ -61,3 +65,34 @@ def test_rounding_that_differs_between_equal_rows_is_not_taken_for_a_leak(tmp_pa
 
     with torch.nn.modules.module.register_module_forward_hook(jitter):
         assert len(logged(train_here(pretrain_recipe(tmp_path, "llama"), ISOLATED))) == 8
+
+
+@pytest.mark.parametrize(
+    ("flaw", "has_window", "fault"),
+    [
+        (None, True, None),
+        ("ignores the window", False, None),
+        ("ignores the window", True, "this device's kernel gives wrong results"),
+        ("halves gradients", False, "this device's kernel gives wrong results"),
+        ("has no dropout", False, "this device's kernel fails: has no dropout"),
+    ],
+)
+def test_a_kernel_that_would_pass_a_short_forward_pass_is_found_out(monkeypatch, flaw, has_window, fault):
+    def stand_in(*parts, boundaries, longest, scale, dropout, window):
+        window = None if flaw == "ignores the window" else window
+        examples = attention.Examples(boundaries.diff().tolist(), longest, True, boundaries, None, None, window)
+        output = attention.attend(*(part.float() for part in parts), examples, scale, 0.0).bfloat16()
+        return (output + output.detach()) / 2 if flaw == "halves gradients" else output
+
+    monkeypatch.setattr(attention, "supports_ragged", lambda query, _: query.dtype == torch.bfloat16)
+    monkeypatch.setattr(attention, "attend_ragged", stand_in)
+    if flaw == "has no dropout":
+        monkeypatch.setattr(attention, "_attend_with_dropout", Mock(side_effect=RuntimeError(flaw)))
+    with torch.no_grad():
+        assert kernel_fault(torch.device("cpu"), has_window=has_window) == fault
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpus_own_kernel_passes():
+    assert kernel_fault(torch.device("cuda"), has_window=True) is None

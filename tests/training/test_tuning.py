@@ -80,6 +80,13 @@ def test_in_bf16_they_are_close(tmp_path, capfd, base):
     assert OWN_ATTENTION not in "".join(capfd.readouterr())
 
 
+@pytest.mark.parametrize(("write", "stays"), [(pretrain_recipe, True), (sft_recipe, False)])
+def test_cudnn_is_left_to_attend_only_where_shapes_repeat(tmp_path, write, stays):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    train_here(write(tmp_path), "training.max_steps=1")
+    assert torch.backends.cuda.cudnn_sdp_enabled() is stays
+
+
 def test_recomputation_draws_the_same_dropout(tmp_path):
     path = sft_recipe(tmp_path, architecture="gpt2", attn_pdrop=0.2, resid_pdrop=0.2)
     settings = ["lora.lora_dropout=0.2", "training.max_steps=3"]

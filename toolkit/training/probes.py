@@ -9,6 +9,7 @@ from toolkit.errors import InputError
 from toolkit.models.blueprint import Blueprint
 from toolkit.runs.patience import describe
 from toolkit.training.batches import Batch, collate, collate_flat, to_device
+from toolkit.training.kernels.attention import Examples, attend
 from toolkit.training.loss import NextTokenLoss
 
 # A difference counts when it is this share of the one that real dependence makes.
@@ -16,6 +17,7 @@ _LEAK = 0.02
 _SHIFT = 0.3
 # It must also be this many times that between two equal passes, since some GPU kernels add in no fixed order.
 _NOISE = 3
+_BF16_ERROR = 0.05
 
 
 @torch.no_grad()
@@ -92,6 +94,34 @@ def flattening_fault(model: nn.Module, loss: NextTokenLoss, blueprint: Blueprint
     leak = max(_LEAK * dependence, _NOISE * _distance(flat, again))
     if _distance(flat[-last:], moved[-last:]) > leak or not _distance(flat, own) <= max(_SHIFT * dependence, leak):
         return "its results change when examples share a row"
+    return None
+
+
+@torch.enable_grad()
+def kernel_fault(device: torch.device, *, has_window: bool) -> str | None:
+    """Why this device's bf16 attention over examples of several lengths cannot train, if it cannot.
+
+    The model's probes are too short for a window, and have neither dropout nor a backward pass.
+    """
+    draw, lengths = torch.Generator().manual_seed(0), [40, 1, 23]
+    *inputs, upstream = (torch.randn(sum(lengths), heads, 64, generator=draw).bfloat16() for heads in (4, 2, 2, 4))
+
+    def with_gradients(on: torch.device, dtype: torch.dtype, window: int | None, dropout: float) -> list[torch.Tensor]:
+        parts = [each.to(on, dtype, copy=True).requires_grad_() for each in inputs]
+        boundaries = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32).to(on)
+        output = attend(*parts, Examples(lengths, max(lengths), True, boundaries, None, None, window), 0.125, dropout)
+        return [each.detach().cpu() for each in (output, *torch.autograd.grad(output, parts, upstream.to(output)))]
+
+    for window in (None, 16) if has_window else (None,):
+        expected = with_gradients(torch.device("cpu"), torch.float32, window, 0.0)
+        try:
+            found, dropped = (with_gradients(device, torch.bfloat16, window, dropout) for dropout in (0.0, 0.1))
+        except RuntimeError as error:
+            return f"this device's kernel fails: {describe(error)}"
+        pairs = zip(found, expected, strict=True)
+        is_close = all(_distance(each, wanted) <= _BF16_ERROR * wanted.norm() for each, wanted in pairs)
+        if not is_close or not all(each.isfinite().all() for each in dropped):
+            return "this device's kernel gives wrong results"
     return None
 
 

@@ -16,7 +16,7 @@ from toolkit.training.kernels.attention import can_replace_attention, replace_at
 from toolkit.training.kernels.head import FusedHead, linear_layer, measure_scale_and_cap
 from toolkit.training.kernels.layers import fuse_activations, make_layers_lean
 from toolkit.training.kernels.lora import narrow_frozen_weights
-from toolkit.training.probes import flattening_fault
+from toolkit.training.probes import flattening_fault, kernel_fault
 from toolkit.training.strategies.strategy import Strategy
 from toolkit.training.trainer import RecipeTrainer
 from toolkit.upstream.allocator import keep_freed_tensors
@@ -37,6 +37,9 @@ def tune(trainer: RecipeTrainer, strategy: Strategy) -> None:
         and wants_compilation(recipe, strategy.blueprint.config, world.device.type, trainer.args.max_steps)
         and start_compiler(world, is_required=bool(recipe.training.torch_compile))
     )
+    if recipe.task == "sft" or recipe.data.isolate_documents or not recipe.data.packing:
+        # torch prefers cuDNN's attention from Hopper on, which builds and keeps a graph for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     is_flat = _replace_attention(trainer, strategy, model)
     trainer.loss = replace(trainer.loss, fused=_fuse_head(trainer, strategy, compiles))
     shape = (trainer.args.per_device_train_batch_size, recipe.data.sequence_length) if compiles else None
@@ -72,7 +75,7 @@ def _replace_attention(trainer: RecipeTrainer, strategy: Strategy, model: PreTra
         fault: str | None = "NEFTune scales its noise by the length of a row"
     elif not can_replace_attention(model):
         fault = f"{model.config.model_type} has more than plain or sliding attention, or no way to replace it"
-    else:
+    elif not (fault := _try_kernel(strategy)):
         replace_attention(model)
         fault = world.first(flattening_fault(trainer.model_wrapped, trainer.loss, blueprint, world.device))
         if fault:
@@ -80,6 +83,13 @@ def _replace_attention(trainer: RecipeTrainer, strategy: Strategy, model: PreTra
     if fault:
         say(f"Attention is the model's own, which is slower on packed or padded rows: {fault}.")
     return fault is None
+
+
+def _try_kernel(strategy: Strategy) -> str | None:
+    world, text = strategy.world, strategy.blueprint.config.get_text_config()
+    if world.device.type != "cuda" or not strategy.bf16:
+        return None
+    return world.first(kernel_fault(world.device, has_window=bool(getattr(text, "sliding_window", None))))
 
 
 def _fuse_head(trainer: RecipeTrainer, strategy: Strategy, compiles: bool) -> FusedHead | None:

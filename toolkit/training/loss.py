@@ -23,9 +23,11 @@ class NextTokenLoss:
 
     def logits(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         """One row for each of `batch["labelled"]`."""
-        logits, labelled = self._forward(model, batch).logits.flatten(0, 1), batch["labelled"]
+        calls: list[None] = []
+        with self.head.register_forward_pre_hook(lambda *_: calls.append(None)):
+            logits = self._forward(model, batch).logits.flatten(0, 1)
         # A few models use the head's weight without calling the head.
-        return logits if len(logits) == len(labelled) else logits.index_select(0, labelled)
+        return logits if calls else logits.index_select(0, batch["labelled"])
 
     def __call__(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         """The sum over the batch's labels, in nats."""

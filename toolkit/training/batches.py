@@ -26,20 +26,25 @@ class Share(NamedTuple):
     tokens: int
 
 
-def collate(rows: Sequence[Row], length: int | None = None) -> Batch:
-    """Pad on the right, where a causal model cannot see it, so that no attention mask is needed.
-
-    `labelled` indexes the flattened positions whose next token is trained, and `targets` holds those tokens.
-    """
-    length = length or max(len(row.input_ids) for row in rows)
-    input_ids = np.zeros((len(rows), length), np.int64)
+def pad(rows: Sequence[Row], count: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Tokens, positions and targets, as `count` rows of `length`. What is missing has no target."""
+    input_ids = np.zeros((count, length), np.int64)
     targets = np.full_like(input_ids, UNTRAINED)
-    position_ids = np.tile(np.arange(length), (len(rows), 1))
+    position_ids = np.tile(np.arange(length), (count, 1))
     for index, row in enumerate(rows):
         input_ids[index, : len(row.input_ids)] = row.input_ids
         targets[index, : len(row.labels) - 1] = row.labels[1:]
         for start in np.cumsum(row.segment_lengths[:-1], dtype=int):
             position_ids[index, start:] = np.arange(length - start)
+    return input_ids, position_ids, targets
+
+
+def collate(rows: Sequence[Row], length: int | None = None) -> Batch:
+    """Pad on the right, where a causal model cannot see it, so that no attention mask is needed.
+
+    `labelled` indexes the flattened positions whose next token is trained, and `targets` holds those tokens.
+    """
+    input_ids, position_ids, targets = pad(rows, len(rows), length or max(len(row.input_ids) for row in rows))
     labelled = labelled_positions(targets)
     batch = {"input_ids": input_ids, "labelled": labelled, "targets": targets.ravel()[labelled]}
     if any(len(row.segment_lengths) > 1 for row in rows):

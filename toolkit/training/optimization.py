@@ -32,6 +32,7 @@ class Optimization:
         steps, warmup = args.max_steps, args.get_warmup_steps(args.max_steps)
         if name == "step":
             gamma, period = settings["gamma"], settings.get("step_size", self.steps_per_epoch)
+            assert period is not None  # The timetable refuses a run that has neither.
             return LambdaLR(optimizer, lambda step: (step / warmup if step < warmup else 1) * gamma ** (step // period))
         if name == "warmup_stable_decay":
             settings.setdefault("num_decay_steps", _DEFAULT_DECAY_SHARE)

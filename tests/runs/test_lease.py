@@ -135,5 +135,6 @@ def test_a_launch_that_has_lost_its_run_saves_nothing_more(tmp_path, local):
 
     with pytest.raises(RunError, match="taken this run over"):
         train_here(pretrain_recipe(tmp_path), "training.save_steps=4", callbacks=[AfterStep({4: take_over})])
-    assert set(snapshot(tmp_path / "run")) == {"run.json", "recipe.yaml", "metrics.jsonl", "lease-far.json"}
+    names = {name.partition("/")[0] for name in snapshot(tmp_path / "run")}
+    assert names == {"run.json", "recipe.yaml", "setup", "metrics.jsonl", "lease-far.json"}
     assert json.loads(local.read("run.json"))["state"] == "running"

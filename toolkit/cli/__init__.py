@@ -23,6 +23,7 @@ from toolkit.cli import (
     status,
     stop,
     submit,
+    tpu,
     train,
 )
 from toolkit.console import console
@@ -70,6 +71,7 @@ def build_app() -> typer.Typer:
     }
     for name, command in commands.items():
         app.command(name)(command)
+    app.add_typer(tpu.app, name="tpu")
     # Job scripts and `submit` run these in a site's environment.
     app.command("record-job", hidden=True)(record_job.record_job)
     app.command("site-task", hidden=True)(submit.site_task)

@@ -1,0 +1,144 @@
+"""Set-up and training on a v4-16, which has two hosts."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from toolkit.errors import InputError, RunError
+from toolkit.launch.tpu import luggage
+from toolkit.launch.tpu.wheel import build_wheel
+from toolkit.recipe.load import load_recipe
+
+PLACE = ("--project=p", "--zone=z")
+TRAIN = ("train", "llama-1b-dolma-tpu", *PLACE)
+AWKWARD = 'it\'s  a "b" `touch x`; c'
+
+
+@pytest.fixture
+def pod(cloud):
+    cloud.tpu("create", "--accelerator-type=v4-16", "--node-id=node", "--spot", *PLACE)
+    return cloud
+
+
+def starts(pod):
+    return [pod.read(worker, "toolkit-pod/train.log").count("=== Started") for worker in range(2)]
+
+
+def test_setup_names_the_host_that_fails_and_repeats_only_what_is_missing(pod):
+    (pod.folder / "broken-1").touch()
+    with pytest.raises(RunError, match=r"(?s)node, worker 1: could not install.*No space left.*--worker=1"):
+        pod.tpu("setup", *PLACE)
+    (pod.folder / "broken-1").unlink()
+    (pod.folder / "devices").write_text("4 in all, 4 local\n")
+    with pytest.raises(RunError, match=r"(?s)workers 0, 1.*found: 4 in all.*Expected: 8 in all, 4 local"):
+        pod.tpu("setup", "--mount=gs://my-bucket", *PLACE)
+    (pod.folder / "devices").write_text("8 in all, 4 local\n")
+    pod.tpu("setup", "--mount=my-bucket", *PLACE)
+    for worker in range(2):
+        commands = pod.read(worker, "commands")
+        assert "sudo tee /sys/kernel/mm/transparent_hugepage/enabled\nalways\n" in commands
+        assert commands.count("uv pip install") == 1
+        assert commands.count("gcsfuse --implicit-dirs my-bucket /mnt/my-bucket") == 1
+
+
+def test_train_starts_once_with_a_frozen_recipe_its_files_and_no_secret_in_sight(pod, monkeypatch, capfd):
+    monkeypatch.setenv("HF_TOKEN", token := "hf_secret $(touch x) 'a'")
+    Path(AWKWARD).mkdir()
+    Path(AWKWARD, "tokenizer.json").write_text("{}")
+    Path(AWKWARD, ".env").write_text(token)
+    overrides = [f"tokenizer.name={AWKWARD}", "data.validation=https://data.invalid/a.txt?key=url_secret"]
+    for _ in range(2):
+        pod.tpu(*TRAIN, *overrides, "--wait=0", "--stop-at-step=7")
+    assert starts(pod) == [1, 1]
+    with pytest.raises(InputError, match="another recipe is training"):
+        pod.tpu(*TRAIN)
+    pod.tpu("setup", *PLACE)
+    with pytest.raises(InputError, match="a run is training"):
+        pod.tpu("setup", "--mount=other", *PLACE)
+    for worker in range(2):
+        assert f"HF_TOKEN={token}\n" in pod.read(worker, "environment")
+        assert "key=url_secret" in pod.read(worker, "environment")
+        assert pod.read(worker, f"toolkit-pod/work/{AWKWARD}/tokenizer.json") == "{}"
+        assert pod.read(worker, "commands").endswith("toolkit train ../recipe.yaml --stop-at-step=7\n")
+    monkeypatch.setenv("TOOLKIT_ADDRESS_1", overrides[1].partition("=")[2])
+    assert load_recipe(pod.folder / "hosts/1/toolkit-pod/recipe.yaml") == load_recipe(TRAIN[1], overrides)
+    for path in pod.folder.parent.rglob("*"):
+        assert path.name != "x"
+        if path.is_file() and path.name != "environment" and "here" not in path.parts:
+            assert b"hf_secret" not in path.read_bytes() and b"url_secret" not in path.read_bytes(), path
+    assert "_secret" not in "".join(capfd.readouterr())
+    (pod.folder / "finish").touch()
+    pod.tpu("logs", "--worker=1", "--follow", *PLACE)
+    assert capfd.readouterr().out.endswith("training on 1\n=== Ended with status 0\n")
+
+
+def test_a_host_that_fails_at_once_is_named_and_replace_starts_all_again(pod):
+    (pod.folder / "crash-1").touch()
+    Path("my-tokenizer").mkdir()
+    (stale := Path("my-tokenizer", AWKWARD)).touch()
+    with pytest.raises(RunError, match=r"(?s)node, worker 1: could not train.*no such tokenizer"):
+        pod.tpu(*TRAIN, "--wait=3")
+    (pod.folder / "crash-1").unlink()
+    with pytest.raises(RunError, match="worker 1: not training, while"):
+        pod.tpu(*TRAIN)
+    assert pod.read(0, f"toolkit-pod/work/{stale}") == ""
+    stale.unlink()
+    pod.tpu(*TRAIN, "--replace", "--wait=0")
+    assert not list(pod.folder.glob("hosts/*/toolkit-pod/work/my-tokenizer/*"))
+    assert starts(pod) == [2, 2]
+    assert "saved" in pod.read(0, "toolkit-pod/train.log")
+
+
+def test_train_makes_a_preempted_pod_anew_as_it_was(pod):
+    pod.tpu("setup", "--mount=my-bucket", *PLACE)
+    with pod.state() as state:
+        state["pod"]["node"] = "PREEMPTED"
+    pod.tpu(*TRAIN, "--wait=0")
+    first, second = pod.calls("create")
+    assert first == second and len(pod.calls("delete")) == 1
+    assert starts(pod) == [1, 1]
+    assert pod.read(1, "mounted") == "/mnt/my-bucket\n"
+
+
+def test_a_path_that_the_hosts_lack_is_refused(pod):
+    with pytest.raises(InputError, match="is not on node, workers 0, 1") as refusal:
+        pod.tpu(*TRAIN, f"data.train=/nowhere/{AWKWARD}*.txt")
+    assert f"/nowhere/{AWKWARD}*.txt is not" in str(refusal.value)
+    assert not list(pod.folder.rglob("x")) and not list(pod.folder.rglob("train.log"))
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("parallel.tensor=3", "there are 64, 4 on each host"),
+        ("parallel.tensor=32", "num_attention_heads of 16 cannot be split"),
+        ("output_dir=runs/mine", "each of the 16 hosts"),
+        ("data.train=large-{1..2}.txt", "would be copied to every host"),
+        ("data.train=../text.txt", "outside the current folder"),
+        ("--env=KEY=value", "no variable KEY to"),
+        ("--name=a;b", "cannot name a TPU"),
+    ],
+)
+def test_bad_input_is_refused_before_any_host_is_asked(cloud, monkeypatch, argument, message):
+    monkeypatch.setattr(luggage, "MOST_BYTES", 10)
+    Path("large-1.txt").write_text("eleven byte")
+    with pytest.raises(InputError, match=message):
+        cloud.tpu(*TRAIN, argument, "--accelerator-type=v5litepod-64")
+    assert not cloud.calls("ssh")
+
+
+def test_the_wheel_installs_and_makes_itself_again_without_a_source_tree(tmp_path):
+    wheel = build_wheel()
+    (tmp_path / wheel.name).write_bytes(wheel.content)
+    options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--disable-pip-version-check", "--target=site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, wheel.name], cwd=tmp_path, check=True)
+    code = "from toolkit.launch.tpu import wheel; print(wheel.__file__, wheel.build_wheel().id)"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
+    assert printed == f"{tmp_path}/site/toolkit/launch/tpu/wheel.py {wheel.id}\n"
+    assert (tmp_path / "site/bin/toolkit").exists()
+    assert (tmp_path / "site/toolkit/bundled/recipes/llama-1b-dolma-tpu.yaml").exists()
+    assert all(f"Provides-Extra: {extra}\n".encode() in wheel.content for extra in wheel.extras)

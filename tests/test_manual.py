@@ -1,0 +1,141 @@
+"""What the README and the pages under docs/ cite exists."""
+
+import ast
+import re
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from markdown_it import MarkdownIt
+from typer.main import get_command
+
+from toolkit.cli import build_app
+from toolkit.recipe.load import BUNDLED_RECIPES, load_recipe
+
+CHECKOUT = Path(__file__).parents[1]
+DOCS, SOURCE = CHECKOUT / "docs", CHECKOUT / "toolkit"
+PAGES = [CHECKOUT / "README.md", *sorted(DOCS.glob("*.md"))]
+RECIPES = {path.stem for path in BUNDLED_RECIPES.glob("*.yaml")}
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@cache
+def blocks(page):
+    return MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+
+
+def spans(page, *kinds):
+    return [span for block in blocks(page) for span in block.children or () if span.type in kinds]
+
+
+def after(page, kind, distance):
+    return [blocks(page)[index + distance] for index, block in enumerate(blocks(page)) if block.type == kind]
+
+
+def anchors(page):
+    """As GitHub makes them: without punctuation, and with a number on each repeat."""
+    titles = ("".join(span.content for span in heading.children) for heading in after(page, "heading_open", 1))
+    counts = Counter(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)
+    return {f"{name}-{repeat}" if repeat else name for name, count in counts.items() for repeat in range(count)}
+
+
+def resolves(page, link):
+    parts = urlsplit(link)
+    target = page.parent / unquote(parts.path) if parts.path else page
+    return bool(parts.scheme) or (target.exists() and (not parts.fragment or parts.fragment in anchors(target)))
+
+
+@each_page
+def test_links_lead_to_files_and_headings(page):
+    links = [span.attrs.get("href") or span.attrs["src"] for span in spans(page, "link_open", "image")]
+    assert [link for link in links if not resolves(page, link)] == []
+
+
+def command_lines(page):
+    """What follows `toolkit` in shell blocks and in inline code, up to a comment or the next command."""
+    is_shell = {"", "sh", "bash", "console"}.__contains__
+    texts = [block.content for block in blocks(page) if block.type in ("fence", "code_block") and is_shell(block.info)]
+    texts += [span.content for span in spans(page, "code_inline")]
+    plain = re.sub(r"\"[^\"\n]*\"|'[^'\n]*'", "TEXT", "\n".join(texts).replace("\\\n", " "))
+    # The container image is called `toolkit` too, and is followed by the program to run in it.
+    command = r"(?m)(?:^|[ /])toolkit +(?!toolkit |bash\b)([a-z-][^\n|&;]*)"
+    return re.findall(command, re.sub(r"(?m)(^| )#.*", "", plain))
+
+
+def unknown_words(command, line):
+    words = [word.strip("[]") for word in line.split()]
+    while words and hasattr(command, "commands") and not words[0].startswith("-"):
+        if (name := words.pop(0)) not in command.commands:
+            return [name]
+        command = command.commands[name]
+    flags = {"--help", *(flag for option in command.params for flag in (*option.opts, *option.secondary_opts))}
+    return [word for word in words if word.startswith("--") and word.partition("=")[0] not in flags]
+
+
+@each_page
+def test_commands_and_flags_exist(page):
+    app = get_command(build_app())
+    assert {line: words for line in command_lines(page) if (words := unknown_words(app, line))} == {}
+
+
+def test_a_wrong_link_command_or_flag_is_noticed(tmp_path):
+    (page := tmp_path / "page.md").write_text(
+        "# A `b`, c\n\n`toolkit trian demo`\n\n    srun -K toolkit train demo \\\n  "
+        "      --restart --resume  # or --other\n"
+    )
+    app = get_command(build_app())
+    assert [unknown_words(app, line) for line in command_lines(page)] == [["--resume"], ["trian"]]
+    assert [resolves(page, link) for link in ("#a-b-c", "page.md#a", "other.md")] == [True, False, False]
+
+
+def whole_recipes():
+    """A block is one if it names its task, or extends a bundled recipe."""
+    start = re.compile(rf"^(task:|extends: ({'|'.join(RECIPES)})\s)", re.MULTILINE)
+    for page in PAGES:
+        texts = [block.content for block in blocks(page) if block.info == "yaml" and start.search(block.content)]
+        yield from (pytest.param(text, id=f"{page.name}-{number}") for number, text in enumerate(texts))
+
+
+@pytest.mark.parametrize("text", list(whole_recipes()))
+def test_whole_recipes_load(tmp_path, monkeypatch, text):
+    for name in re.findall(r"\$\{?(\w+)", text):
+        monkeypatch.setenv(name, "somewhere")
+    (recipe := tmp_path / "recipe.yaml").write_text(text, "utf-8")
+    assert load_recipe(recipe).data.train
+
+
+def strings_in(file):
+    """With `…` for each value that is filled in."""
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def first_cells(page):
+    """The code that begins a table's row."""
+    cells = after(page, "tr_open", 2)
+    return [cell.children[0].content for cell in cells if cell.children[0].type == "code_inline"]
+
+
+def test_quoted_messages_are_in_the_source():
+    printed = "\0".join(text for file in SOURCE.rglob("*.py") for text in strings_in(file))
+    quoted = first_cells(DOCS / "troubleshooting.md")
+    assert quoted
+    assert [message for message in quoted if message not in printed] == []
+
+
+def test_every_bundled_recipe_is_listed():
+    links = [Path(span.attrs["href"]) for span in spans(DOCS / "first-run.md", "link_open")]
+    assert {link.stem for link in links if link.suffix == ".yaml"} == RECIPES
+
+
+def test_the_architecture_names_real_files():
+    codes = [span.content for span in spans(DOCS / "architecture.md", "code_inline")]
+    paths = [code for code in codes if re.fullmatch(r"[a-z_/]+(/|\.py|\.yaml)", code)]
+    assert paths
+    assert [path for path in paths if not ((SOURCE / path).exists() or (CHECKOUT / path).exists())] == []

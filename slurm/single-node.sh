@@ -44,11 +44,12 @@ cpus=(${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
 export PATH="${PATH:+$PATH:}${PWD:?}/.venv/bin"
 
 tasks() {
-    exec srun --kill-on-bad-exit --export=ALL "${cpus[@]}" toolkit "$@"
+    exec srun --kill-on-bad-exit --wait=0 --export=ALL "${cpus[@]}" toolkit "$@"
 }
 
 carry_on() {
-    rm "$TOOLKIT_JOB/unfinished" 2>/dev/null || return 0
+    { rm "$TOOLKIT_JOB/unfinished" && mkdir "$TOOLKIT_JOB/only-once"; } 2>/dev/null || return 0
+    trap '' TERM  # A requeue ends this job, and must not cut short the command that asks for it.
     scontrol requeue "$SLURM_JOB_ID" && return
     # A successor asks for what this job got, since sbatch's command line may have overruled the lines above.
     mapfile -t same < <(squeue --noheader --jobs="$SLURM_JOB_ID" --format="$(printf -- '--%s\n' job-name=%j \
@@ -59,7 +60,8 @@ carry_on() {
     echo "Job ${next%;*} continues the run."
     (tasks record-job "${next%;*}") || true
 }
-trap '[[ $(job Reason) != TimeLimit ]] || carry_on "$@"' TERM
+if_out_of_time() { [[ $(job Reason) != TimeLimit ]] || carry_on "$@"; }
+trap 'if_out_of_time "$@"' TERM
 
 tasks train "$@" &
 step=$!
@@ -67,9 +69,15 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # A signal ends `wait`
 wait "$step"
 status=$?
 
-[[ $(job State) != COMPLETING ]] || exit "$status"  # Cancelled, or out of time.
+[[ $(job State) != COMPLETING ]] || { if_out_of_time "$@"; exit "$status"; }  # Or else cancelled.
 case $status in
     0) carry_on "$@" ;;
-    138 | 143) touch "$TOOLKIT_JOB/unfinished" && carry_on "$@" ;;  # Preempted before it could catch the signal.
+    138 | 143)  # Signalled before it could save: by a preemption, or by srun after another task's failure.
+        if [[ $(job PreemptTime) == [1-9]* ]]; then
+            touch "$TOOLKIT_JOB/unfinished"
+        elif [[ ! -e $TOOLKIT_JOB/unfinished || -e $TOOLKIT_JOB/failed ]]; then
+            exit "$status"
+        fi
+        carry_on "$@" ;;
     *) exit "$status" ;;
 esac

@@ -36,7 +36,10 @@ def note(loaded, launch):
 
 
 def train(loaded, launch, limits, *, restart):
-    """`train` and `idle` go on until they are paused, with and without progress. `hang` never catches a signal."""
+    """`train` and `idle` go on until they are paused, with and without progress. `hang` never catches a signal.
+
+    `deliver` finishes the run, and then never ends.
+    """
     assert not restart
     folder = RunFolder(loaded.recipe.output_dir)
     with limits.catching_signals():
@@ -57,9 +60,10 @@ def train(loaded, launch, limits, *, restart):
     if os.environ["SLURM_PROCID"] == "0":
         record = read_record(folder) or RunRecord(max_steps=9, fingerprints=Fingerprints(data="", base_model=None))
         record.saved_step += word != "idle"
-        record.state = "finished" if word == "finish" else "paused"
+        record.state = "finished" if word in ("finish", "deliver") else "paused"
         record.reason = next((why for why, applies in reasons.items() if applies()), "--stop-at-step was reached")
         write_record(folder, record)
+    wait_until(lambda: word != "deliver")
 
 
 if __name__ == "__main__":

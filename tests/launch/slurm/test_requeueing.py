@@ -1,5 +1,7 @@
 """What a job does at its end, on a real cluster and with a stand-in for the training."""
 
+import shutil
+
 import pytest
 
 from tests.support.slurm import wait_for
@@ -67,6 +69,54 @@ def test_a_failure_shows_as_one_even_after_the_warning(bench):
     assert bench.starts == 1
 
 
+@pytest.mark.parametrize(
+    ("survivor", "failure"),
+    [
+        ("touch notes/hanging; sleep 100", "exit 2"),
+        pytest.param('stand-in "$@"', 'STAND_IN_PLAN=fail exec stand-in "$@"', marks=pytest.mark.full),
+    ],
+    ids=["before-python", "after-the-start"],
+)
+def test_a_failure_is_not_taken_for_a_preemption_when_srun_ends_the_other_tasks(slurm, bench, survivor, failure):
+    """A launcher, uv and Docker all answer SIGTERM with status 143, and srun reports the highest status."""
+    (bench.programs / "toolkit").rename(bench.programs / "stand-in")
+    first = f"trap 'exit 143' TERM; {{ {survivor}; }} & wait"
+    second = f"until [[ -e notes/hanging ]]; do sleep 0.1; done; {failure}"
+    bench.program("toolkit", f"if ((SLURM_PROCID == 0)); then {first}; else {second}; fi")
+    job = bench.submit("hang", nodes=2)
+    wait_for(lambda: slurm.field(job, "State") == "FAILED" or slurm.field(job, "RestartCnt") != "0")
+    assert slurm.field(job, "RestartCnt") == "0", bench.log
+
+
+def test_the_first_task_may_outlast_the_others_whatever_the_sites_wait_time(bench):
+    bench.program("toolkit", "((SLURM_PROCID)) || { sleep 3; touch exported; }")
+    bench.ends(bench.submit("", nodes=2, variables={"SLURM_WAIT": "1"}), "COMPLETED")
+    assert (bench.folder / "exported").exists()
+
+
+def test_a_requeue_that_ends_its_own_scontrol_brings_no_successor(slurm, bench):
+    bench.program("scontrol", f'{shutil.which("scontrol")} "$@" && sleep 2')
+    bench.program("toolkit", '((SLURM_RESTART_COUNT)) || touch "$TOOLKIT_JOB/unfinished"')
+    bench.ends(job := bench.submit(""), "COMPLETED")
+    assert slurm.field(job, "RestartCnt") == "1"
+    assert "continues the run" not in bench.log
+
+
+def test_a_time_limit_that_reaches_the_tasks_before_the_script_still_requeues(slurm, bench):
+    answers = "case $* in *State:) echo COMPLETING ;; *Reason:) echo TimeLimit ;; esac"
+    bench.program("squeue", f"[[ ! -e ending ]] || {answers}")
+    bench.program("toolkit", 'rm ending || { touch ending "$TOOLKIT_JOB/unfinished"; kill $$; }')
+    bench.ends(job := bench.submit(""), "COMPLETED")
+    assert slurm.field(job, "RestartCnt") == "1"
+
+
+def test_a_job_that_is_requeued_before_it_began_still_restarts(bench):
+    bench.run.write("run.json", b"an earlier run")
+    (bench.folder / "bad-node").write_text('((SLURM_RESTART_COUNT)) || { scontrol requeue "$SLURM_JOB_ID"; exit; }')
+    bench.ends(bench.submit("finish", "--restart", activate="bad-node"), "COMPLETED")
+    assert [(run / "run.json").read_text() for run in bench.folder.glob("run.replaced-*")] == ["an earlier run"]
+
+
 def test_a_pause_that_the_user_asked_for_ends_the_job(bench):
     bench.ends(bench.submit("stop-at-step"), "COMPLETED")
     assert bench.starts == 1
@@ -121,6 +171,25 @@ def test_real_time_limits_with_a_short_job_and_with_one_that_hangs(slurm, new_be
     assert seconds > 25, "The usual warning, five minutes ahead, would have ended it at once."
     assert "TIME LIMIT" in hanging.log
     assert "TIME LIMIT" not in short.log
+
+
+@pytest.mark.full
+def test_a_time_limit_during_delivery_requeues_a_finished_run(bench):
+    job = bench.submit("deliver finish", time="1")
+    bench.ends(job, "COMPLETED")
+    assert (bench.starts, "TIME LIMIT" in bench.log) == (2, True)
+
+
+@pytest.mark.full
+def test_a_preemption_before_python_has_started_is_no_failure(slurm, bench):
+    partition = ["Nodes=ALL", "PriorityTier=0", "GraceTime=60", "PreemptMode=cancel"]
+    slurm.run("scontrol", "create", "PartitionName=early", *partition)
+    bench.program("toolkit", "[[ -e pulling ]] || { touch pulling; exec sleep 100; }")
+    job = bench.submit("", options=["--partition=early"])
+    wait_for((bench.folder / "pulling").exists)
+    slurm.sbatch("--nodes=2", "--gres=gpu:4", "--output=/dev/null", "--wrap=true")
+    bench.ends(job, "COMPLETED")
+    assert slurm.field(job, "RestartCnt") == "1"
 
 
 @pytest.mark.full

@@ -18,7 +18,7 @@ from toolkit.runs.folder import STOP_REQUEST, RunFolder
 from toolkit.runs.job import JOBS, is_stopped, record_job
 from toolkit.runs.lease import wait_until_free
 from toolkit.runs.record import read_record, timestamp
-from toolkit.runs.restart import is_requeued, restart_once
+from toolkit.runs.restart import is_requeued, move_aside, restart_once
 from toolkit.runs.writer import RunWriter
 from toolkit.training.limits import OUTSIDE_REASONS
 
@@ -51,6 +51,10 @@ def attempt(task: Task, output_dir: str, *, restart: bool) -> Iterator[None]:
         # The status of a process that the signal had killed, which the script does not take for a failure.
         say(f"{interruption.problems[0].place}: {interruption.problems[0].cause}")
         sys.exit(128 + signal.SIGTERM)
+    except Exception:
+        with suppress(OSError):
+            task.failed.touch()
+        raise
 
 
 def record_successor(task: Task, job_id: str) -> None:
@@ -69,8 +73,7 @@ def _begin(task: Task, folder: RunFolder, restart: bool) -> _Tally:
     with reaching(folder):
         if restart:
             # Now and not after the preparation: if the job ends within that, its next attempt will not do it.
-            with RunWriter(folder):
-                restart_once(folder)
+            _restart(task, folder)
         record_job(folder, task.job_id, os.environ.get("SLURM_JOB_NAME"), task.log)
         tally = _Tally(step=_saved_step(folder))
         with suppress(ValidationError):
@@ -84,6 +87,17 @@ def _begin(task: Task, folder: RunFolder, restart: bool) -> _Tally:
     if not _is_stopped(task, folder):
         task.unfinished.touch()
     return tally
+
+
+def _restart(task: Task, folder: RunFolder) -> None:
+    """SLURM also requeues a job that never got this far, as when a node fails to start it."""
+    mark = f"{JOBS}/restarted-{task.job_id}"
+    with RunWriter(folder):
+        if "TOOLKIT_PREDECESSOR" in os.environ or folder.read(mark) is not None:
+            restart_once(folder)
+        else:
+            move_aside(folder)
+        folder.write(mark, b"")
 
 
 def _end(task: Task, folder: RunFolder, tally: _Tally) -> None:
@@ -106,8 +120,8 @@ def _check_progress(tally: _Tally) -> None:
         raise RunError(
             "the job",
             f"{tally.attempts} attempts in a row have ended without a checkpoint after step {tally.step:,}.",
-            "If starting takes too long, run `toolkit prepare` first or ask for more time. If the last save does, "
-            "raise the profile's `warning`. Then submit again.",
+            "If starting or the final export takes too long, ask for more time, and run `toolkit prepare` first. "
+            "If the last save does, raise the profile's `warning`. Then submit again.",
         )
 
 

@@ -14,8 +14,9 @@ from toolkit.recipe.site_rules import LOG_OPTIONS
 
 _TEMPLATE = Path(__file__).with_name("job.sh.jinja")
 _LOG = "logs/%x-%j.out"
+# A site's WaitTime would end the first task, which exports the model after the others have left.
 # Since SLURM 22.05 a step does not inherit --cpus-per-task.
-_SRUN = ("--kill-on-bad-exit", "--export=ALL", '"${cpus[@]}"')
+_SRUN = ("--kill-on-bad-exit", "--wait=0", "--export=ALL", '"${cpus[@]}"')
 
 
 def job_script(

@@ -28,6 +28,11 @@ class Task:
         return self.notes / "unfinished"
 
     @property
+    def failed(self) -> Path:
+        """srun ends the other tasks with SIGTERM, and their status would pass for a preemption."""
+        return self.notes / "failed"
+
+    @property
     def run_note(self) -> Path:
         """Holds the run's `output_dir`."""
         return self.notes / "run"

@@ -1,5 +1,6 @@
 """A recipe and a site together, from the login node: `check --site` and `prepare --site`. No torch in this process."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -120,7 +121,7 @@ def visit_site(
         variables, can_enter = found.variables, not found.problems
         findings.problems += found.problems
         if queues:
-            findings.problems += [*unwritable_folders(loaded, variables), *withheld_variables(loaded)]
+            findings.problems += [*unwritable_folders(loaded, variables), *withheld_variables(loaded, os.environ)]
         if queues and scheduler.is_available():
             findings.problems += refused_options(loaded, allocation(loaded.site), sbatch_environment(loaded, flags))
     with findings.collecting(), exported(variables):

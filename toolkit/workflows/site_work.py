@@ -13,8 +13,11 @@ from toolkit.planning.findings import Findings
 from toolkit.planning.machine import on_cpus
 from toolkit.recipe.load import load_recipe
 from toolkit.recipe.schema import Recipe
+from toolkit.release.destination import Destination
+from toolkit.runs.access import reaching
 from toolkit.runs.continuation import record_to_continue
 from toolkit.runs.folder import RunFolder
+from toolkit.runs.pretrained import CONFIG
 from toolkit.runs.record import MODEL
 from toolkit.storage import is_url
 from toolkit.workflows.check import check
@@ -68,10 +71,22 @@ def _prepare_to_train(recipe: Recipe, *, restart: bool) -> None:
     """Only now are the data and the weights known well enough to tell whether they are those of an earlier run."""
     preparation, folder = prepare_run(recipe), RunFolder(recipe.output_dir)
     steps = preparation.course.timetable.max_steps
-    if not restart and record_to_continue(folder, recipe, preparation.fingerprints, steps) is None:
+    if restart or record_to_continue(folder, recipe, preparation.fingerprints, steps):
+        say(f"Ready: {preparation.describe_steps()}")
+    elif _awaits_export(recipe, folder):
+        say("This run is finished, so the job will only do what is left of `export`.")
+    else:
         raise InputError(
             "output_dir",
             f"This run is already finished, so a job would do nothing. Its model is in {folder.location}/{MODEL}.",
             "Ask for more steps, choose another output_dir, or add --restart, which moves the run aside.",
         )
-    say(f"Ready: {preparation.describe_steps()}")
+
+
+def _awaits_export(recipe: Recipe, folder: RunFolder) -> bool:
+    if recipe.export is None:
+        return False
+    if recipe.export.copy_to and Destination(recipe.export.copy_to, "export.copy_to").inspect() is None:
+        return True
+    with reaching(folder):
+        return recipe.export.merge and CONFIG not in folder.entries(MODEL)

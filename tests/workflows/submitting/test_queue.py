@@ -86,6 +86,21 @@ def test_a_job_that_is_stopped_or_cancelled_frees_its_run(login, slurm):
     assert login.status().items() >= {"state": "finished", "job_id": second}.items()
 
 
+def test_a_finished_run_is_queued_while_its_copy_is_missing(login, slurm, tmp_path):
+    train_here(login.recipe)
+    copy = f"export.copy_to={tmp_path}/lasting"
+    assert [login.submit(copy, sbatch=HELD).out.strip()] == slurm.queued()
+    login.toolkit("stop", login.run)
+    train_here(login.recipe, copy)
+    assert "already finished" in login.submit(copy, status=2).err
+
+
+def test_a_site_that_withholds_the_shells_variables_is_named(login, slurm, monkeypatch):
+    monkeypatch.setenv("SBATCH_EXPORT", "NONE")
+    assert "$SBATCH_EXPORT" in login.submit(status=2).err
+    assert slurm.queued() == []
+
+
 def plain_job(login, slurm, command, *options):
     job = slurm.sbatch("--job-name=ours", "--output=/dev/null", *options, f"--wrap={command}")
     record_job(RunFolder(str(login.run)), job, "ours", None)

@@ -95,11 +95,13 @@ def _unset_variables(loaded: LoadedSite, site: Site, variables: Mapping[str, str
             yield Problem(loaded.place(key), f"The environment has no value for ${name}.", remedy)
 
 
-def withheld_variables(loaded: LoadedSite) -> Iterator[Problem]:
+def withheld_variables(loaded: LoadedSite, variables: Mapping[str, str]) -> Iterator[Problem]:
     """All else is checked with this shell's variables, so the job has to inherit them."""
-    if "ALL" not in (exported := loaded.site.sbatch.get("export", "ALL")).upper().split(","):
+    by_shell = variables.get("SBATCH_EXPORT")  # Some sites set it for everyone, and it wins over the script.
+    if "ALL" not in (exported := by_shell or loaded.site.sbatch.get("export", "ALL")).upper().split(","):
         cause = f"With `{exported}` the job would lack this shell's variables, such as PATH, its folders and its keys."
-        yield Problem(loaded.place("sbatch.export"), cause, "Remove it, or begin it with `ALL,`.")
+        place = "$SBATCH_EXPORT" if by_shell else loaded.place("sbatch.export")
+        yield Problem(place, cause, "Remove it, or begin it with `ALL,`.")
 
 
 def _failing_container(loaded: LoadedSite, entrance: Entrance) -> Iterator[Problem]:

@@ -128,6 +128,16 @@ def test_a_gpu_of_no_known_type_gets_a_plan_without_a_verdict(tmp_path):
     assert "Set `gpu`" in findings.warnings[0]
 
 
+def test_a_run_in_a_bucket_is_planned_without_its_weights(tmp_path, s3_url, monkeypatch):
+    path, run = pretrain_recipe(tmp_path), f"{s3_url}/run"
+    train_here(path, "training.max_steps=1", output_dir=run)
+    monkeypatch.setenv("TOOLKIT_CACHE", str(cache := tmp_path / "elsewhere"))
+    findings = check_here(path, "model=null", "tokenizer=null", f"model.name={run}")
+    assert (findings.errors, findings.warnings) == ([], [])
+    assert not list(cache.glob("**/*.safetensors"))
+    assert pretrained.weight_files(pretrained.locate(run, "model.name", weights=True))
+
+
 def test_a_model_on_the_hub_is_planned_without_its_weights(tmp_path, monkeypatch):
     asked, download = [], pretrained.snapshot_download
 

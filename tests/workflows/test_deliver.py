@@ -99,5 +99,5 @@ def test_a_run_in_a_bucket_is_merged_there(tmp_path, s3_url):
     assert (locate(run, "MODEL") / "adapter_config.json").exists()
     expected = export(run, tmp_path / "expected", merge=True)
     train_here(recipe, *SHORT, f"export={{merge: true, copy_to: {tmp_path}/lasting}}", output_dir=run)
-    for folder in (locate(run, "MODEL"), tmp_path / "lasting"):
+    for folder in (locate(run, "MODEL", weights=True), tmp_path / "lasting"):
         assert_same_model(folder, expected)

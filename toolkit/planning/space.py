@@ -57,9 +57,10 @@ def run_needs(recipe: Recipe, inventory: Inventory, plan: Plan, checkpoints: int
         remedy = "Choose an export.copy_to with more room."
         yield Need("export.copy_to", Path(recipe.export.copy_to), result, "the model's copy", remedy)
     name, folder = recipe.model.name, inventory.blueprint.weights
-    if name and folder and is_on_hub(name) and not weight_files(folder):
-        size, remedy = plan.parameters * inventory.stored_width, "Point $HF_HOME at a folder with more room."
-        yield Need("model.name", Path(hub_constants.HF_HUB_CACHE), size, f"the download of {name}", remedy)
+    if name and folder and (is_on_hub(name) or is_url(name)) and not weight_files(folder):
+        cache, variable = (folder.parent, "TOOLKIT_CACHE") if is_url(name) else (hub_constants.HF_HUB_CACHE, "HF_HOME")
+        size, remedy = plan.parameters * inventory.stored_width, f"Point ${variable} at a folder with more room."
+        yield Need("model.name", Path(cache), size, f"the download of {name}", remedy)
 
 
 def cache_need(recipe: Recipe, size: int) -> Need:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from huggingface_hub import errors as hub_errors
@@ -35,7 +36,7 @@ def locate(name: str, place: str, revision: str | None = None, *, weights: bool 
     if not is_on_hub(name):
         if revision is not None:
             raise InputError(place, f"{name} is not on the Hub, so it has no revisions.", "Remove `revision`.")
-        folder = _result_of(RunFolder(name, place)) if is_run(name) else Path(name)
+        folder = _result_of(RunFolder(name, place), weights) if is_run(name) else Path(name)
         if not folder.is_dir():
             raise InputError(place, f"{name} is a file.", "Give the folder that holds it.")
     else:
@@ -52,6 +53,10 @@ def require_weights(name: str, place: str, revision: str | None = None) -> None:
     """Make sure that `locate` will find weights and be allowed to read them, without downloading any."""
     if weight_files(locate(name, place, revision)):
         return
+    if is_url(name):
+        with reaching(run := RunFolder(name, place)):
+            if any(map(_holds_weights, files_in(run, MODEL))):
+                return
     if is_on_hub(name):
         with _explaining_hub(name, place, revision), suppress(hub_errors.DryRunError):  # It needs the network.
             if snapshot_download(name, revision=revision, allow_patterns=_WEIGHT_FILES, dry_run=True):
@@ -78,14 +83,19 @@ def files_in(folder: RunFolder, name: str = "") -> dict[str, int]:
     return {path.removeprefix(top): info["size"] for path, info in found if path.startswith(top) and path[-1] != "/"}
 
 
-def download_folder(run: RunFolder, name: str, target: Path) -> None:
+def download_folder(run: RunFolder, name: str, target: Path, *, weights: bool = True) -> None:
     for file in files_in(run, name):
-        (target / file).parent.mkdir(parents=True, exist_ok=True)
-        run.download(f"{name}/{file}", target / file)
+        if weights or not _holds_weights(file):
+            (target / file).parent.mkdir(parents=True, exist_ok=True)
+            run.download(f"{name}/{file}", target / file)
 
 
 def is_on_hub(name: str) -> bool:
     return not is_url(name) and not Path(name).exists()
+
+
+def _holds_weights(file: str) -> bool:
+    return any(fnmatchcase(file, pattern) for pattern in _WEIGHT_FILES)
 
 
 def _no_weights(name: str, place: str) -> InputError:
@@ -96,7 +106,7 @@ def _no_weights(name: str, place: str) -> InputError:
     )
 
 
-def _result_of(run: RunFolder) -> Path:
+def _result_of(run: RunFolder, weights: bool) -> Path:
     with reaching(run):
         record = require_record(run)
         if record.state != "finished":
@@ -113,10 +123,12 @@ def _result_of(run: RunFolder) -> Path:
             return Path(run.path(MODEL))
         # A merge replaces the files and leaves the record as it is.
         copy = local_cache() / "runs" / checksum(f"{record.model_dump_json()}{sorted(files.items())}".encode())
+        if not (weights or copy.exists()):
+            copy = copy.with_name(f"{copy.name}-without-weights")
         if not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=copy.parent) as scratch:
-                download_folder(run, MODEL, partial := Path(scratch) / MODEL)
+                download_folder(run, MODEL, partial := Path(scratch) / MODEL, weights=weights)
                 with suppress(OSError):  # Another process was first.
                     partial.rename(copy)
         return copy

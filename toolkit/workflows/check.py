@@ -27,6 +27,7 @@ from toolkit.runs.folder import RunFolder
 from toolkit.runs.pretrained import is_on_hub, locate, require_weights, weight_files
 from toolkit.runs.record import read_record
 from toolkit.runs.trackers import check_trackers
+from toolkit.storage import is_url
 from toolkit.training.timetable import Timetable
 from toolkit.training.xla.rules import check_xla_model
 from toolkit.workflows.prepare import check_prompts
@@ -88,7 +89,7 @@ class _Check:
     def _lacks_weights(self) -> bool:
         """A run can be planned before its model has been fetched to the folder that the recipe names."""
         name = self._recipe.model.name
-        if not name or is_on_hub(name):
+        if not name or is_on_hub(name) or is_url(name):
             return False
         folder = locate(name, "model.name", self._recipe.model.revision)
         return (folder / "config.json").exists() and not weight_files(folder)

@@ -36,3 +36,18 @@ def test_memory_that_runs_out_outside_torchs_allocator_is_explained_too(tmp_path
     recipe = load_recipe(pretrain_recipe(tmp_path), [])
     with pytest.raises(raised), explaining_memory(recipe, Placement(recipe.parallel), 1):
         raise RuntimeError(message)
+
+
+@pytest.mark.parametrize(
+    ("setting", "refused"),
+    [("training.optim=muon", "offload"), ("model.quantization=int8", "fsdp"), ("lora.use_dora=true", "nf4")],
+)
+def test_no_setting_is_named_that_would_be_refused(setting, refused):
+    def advice(*overrides):
+        recipe = load_recipe("smollm2-lora", overrides)
+        with pytest.raises(RunError) as failure, explaining_memory(recipe, Placement(recipe.parallel), 1):
+            raise MemoryError
+        return failure.value.problems[0].remedy
+
+    assert refused in advice()
+    assert refused not in advice(setting)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
-from toolkit.errors import RunError
+from toolkit.errors import InputError, RunError
 from toolkit.recipe.schema import Recipe
 from toolkit.runs.patience import describe
+from toolkit.training.combinations import check_combination
 from toolkit.training.placement import Placement
 
 # Only torch's GPU allocator has an error of its own. The CPU's, the driver, NCCL, cuBLAS and XLA raise a RuntimeError.
@@ -35,12 +37,22 @@ def _savings(recipe: Recipe, placement: Placement, micro_batch: int) -> Iterator
         yield f"training.per_device_eval_batch_size={micro_batch}"
     if not training.activation_checkpointing:
         yield "training.activation_checkpointing=true"
-    if placement.devices > 1 and placement.strategy in ("ddp", "hsdp", "zero2"):
-        yield "parallel.strategy=fsdp"
-    else:
-        yield "more devices, with parallel.strategy=fsdp"
-    if not (placement.parallel.offload or placement.chips):
+    if _allows(recipe, placement, strategy="fsdp"):
+        is_copied = placement.devices > 1 and placement.strategy in ("ddp", "hsdp", "zero2")
+        yield "parallel.strategy=fsdp" if is_copied else "more devices, with parallel.strategy=fsdp"
+    if not placement.parallel.offload and _allows(recipe, placement, strategy="fsdp", offload=True):
         yield "parallel.strategy=fsdp parallel.offload=true"
-    if recipe.model.name and not recipe.model.quantization and not (recipe.lora and placement.chips):
-        yield ("model.quantization=nf4" if recipe.lora else "lora.r=8") + " (changes what is learnt)"
+    quantized = recipe.model_copy(update={"model": recipe.model.model_copy(update={"quantization": "nf4"})})
+    if recipe.model.name and not recipe.lora:
+        yield "lora.r=8 (changes what is learnt)"
+    elif recipe.lora and not recipe.model.quantization and _allows(quantized, placement):
+        yield "model.quantization=nf4 (changes what is learnt)"
     yield f"data.sequence_length={recipe.data.sequence_length // 2} (changes what is learnt)"
+
+
+def _allows(recipe: Recipe, placement: Placement, **parallel: object) -> bool:
+    try:
+        check_combination(recipe, replace(placement, parallel=placement.parallel.model_copy(update=parallel)))
+    except InputError:
+        return False
+    return True

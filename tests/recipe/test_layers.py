@@ -39,6 +39,15 @@ def test_bundled_names(base, tmp_path, monkeypatch):
     assert load_recipe("tiny.yaml").output_dir == "mine"
 
 
+def test_an_edited_copy_that_the_name_passes_over_is_mentioned(base, capsys):
+    Path("recipes").mkdir()
+    Path("recipes/demo.yaml").write_text(base.read_text())
+    load_recipe("recipes/demo.yaml")
+    assert capsys.readouterr().err == ""
+    assert load_recipe("demo").output_dir == "runs/demo"
+    assert "recipes/demo.yaml differs" in capsys.readouterr().err
+
+
 def test_a_cycle_is_shown(base, problems):
     base.write_text("task: sft\nextends: ./child.yaml\n")
     (problem,) = problems(child="")

@@ -1,10 +1,11 @@
 """Reads a recipe: files and overrides are normalized, merged, expanded and checked, in that order."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+from toolkit.console import warn
 from toolkit.errors import InputError, Problem, ToolkitError
 from toolkit.recipe.dialect import Dialect, Normalizer
 from toolkit.recipe.foreign import ALIASES, REFUSALS
@@ -59,6 +60,7 @@ def read_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedReci
         layers = [[file] for file in read_files(str(recipe), BUNDLED_RECIPES, findings)]
     except InputError as error:
         raise _one_error([*findings.problems, *error.problems]) from None
+    _mention_edited_copy(str(recipe))
     root = _merge_layers([*layers, list(_read_overrides(overrides, findings))], findings)
     root = expand_all(take_foreign_keys(root, shape, findings), shape, findings)
     validate(root, Recipe, findings)
@@ -66,6 +68,14 @@ def read_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedReci
     if findings.problems:
         raise _one_error(findings.problems)
     return LoadedRecipe(Recipe.model_validate(fill_in_intervals(root, shape).plain()), root)
+
+
+def _mention_edited_copy(name: str) -> None:
+    """After `toolkit init`, it is easy to edit the copy and go on typing the bundled name."""
+    bundled, copy = (folder / f"{name}.yaml" for folder in (BUNDLED_RECIPES, Path("recipes")))
+    with suppress(OSError):
+        if Path(name).name == name and not Path(name).is_file() and bundled.read_bytes() != copy.read_bytes():
+            warn(f"{name} is the bundled recipe, and {copy} differs from it. Give that path to use your copy.")
 
 
 def _read_overrides(overrides: Sequence[str], findings: Findings) -> Iterator[Node]:

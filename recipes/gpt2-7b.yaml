@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=recipe.schema.json
 # A GPT-2 of 6.7 billion parameters from scratch on the Pile.
 # It needs 4 nodes with 8 GPUs of 80 GB, the `gcs` and `tensorboard` extras, and 30 shards in GCS_BUCKET.
-#   toolkit submit gpt2-7b --site multi-node --nodes 4 --gpus-per-node 8 --time 14-0
+#   toolkit submit gpt2-7b --site multi-node --nodes 4 --gpus-per-node 8 --time 14-0 --prepare-jobs 30
 task: pretrain
 output_dir: gs://$GCS_BUCKET/runs/gpt2-7b
 

@@ -107,9 +107,10 @@ def kernel_fault(device: torch.device, *, has_window: bool) -> str | None:
     *inputs, upstream = (torch.randn(sum(lengths), heads, 64, generator=draw).bfloat16() for heads in (4, 2, 2, 4))
 
     def with_gradients(on: torch.device, dtype: torch.dtype, window: int | None, dropout: float) -> list[torch.Tensor]:
-        parts = [each.to(on, dtype, copy=True).requires_grad_() for each in inputs]
+        query, key, value = parts = [each.to(on, dtype, copy=True).requires_grad_() for each in inputs]
         boundaries = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32).to(on)
-        output = attend(*parts, Examples(lengths, max(lengths), True, boundaries, None, None, window), 0.125, dropout)
+        examples = Examples(lengths, max(lengths), True, boundaries, None, None, window)
+        output = attend(query, key, value, examples, 0.125, dropout)
         return [each.detach().cpu() for each in (output, *torch.autograd.grad(output, parts, upstream.to(output)))]
 
     for window in (None, 16) if has_window else (None,):

@@ -15,8 +15,9 @@ class Greedy(TrainerCallback):
 
 
 def test_out_of_memory_names_the_settings_that_would_help(tmp_path):
+    settings = ["training.activation_checkpointing=true", "training.per_device_train_batch_size=8"]
     with pytest.raises(RunError, match="out of memory") as failure:
-        train_here(sft_recipe(tmp_path), "training.activation_checkpointing=true", callbacks=[Greedy()])
+        train_here(sft_recipe(tmp_path), *settings, callbacks=[Greedy()])
     remedy = failure.value.problems[0].remedy
     assert "training.per_device_train_batch_size=4" in remedy
     assert "model.quantization=nf4" in remedy

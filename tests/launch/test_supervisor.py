@@ -19,6 +19,7 @@ def last_message(output):
     return output[output.index("error: ") :]
 
 
+@pytest.mark.full
 def test_two_launches_at_once_finish_on_ports_of_their_own(stage, short_temporary_folder, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     (other := stage.folder / "other").mkdir()
@@ -138,6 +139,7 @@ def test_nothing_outlives_a_killed_launcher(stage, short_temporary_folder, notes
     assert not list(short_temporary_folder.glob("toolkit-*"))
 
 
+@pytest.mark.full
 def test_a_long_temporary_path_does_no_harm(stage):
     (folder := stage.folder / ("long" * 40)).mkdir()
     stage.order("finish", 0, 1)

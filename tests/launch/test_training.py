@@ -44,7 +44,9 @@ def assert_trained(stage, run, reference, strategy):
     assert (facts["state"], facts["strategy"], facts["world_size"]) == ("finished", strategy, 2)
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "ddp", "zero3"])
+@pytest.mark.parametrize(
+    "strategy", ["fsdp", *(pytest.param(kind, marks=pytest.mark.full) for kind in ("ddp", "zero3"))]
+)
 def test_accelerate_launch_as_typed(stage, recipe, run, reference, strategy):
     config = ["--config_file", f"accelerate_configs/{strategy}.yaml", "--num_processes", 2]
     output = stage.start(*ACCELERATE, *config, "-m", "toolkit", "train", recipe, "parallel.strategy=ddp").ends(0)

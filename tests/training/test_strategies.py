@@ -39,10 +39,13 @@ def compare(tmp_path, name, processes, launch, learning=()):
     return status
 
 
-@pytest.mark.parametrize("name", ["gpt2", "lora"])
 @pytest.mark.parametrize(
-    ("strategy", "processes", "share"),
-    [("ddp", 2, 1), ("fsdp", 2, 0.5), ("zero2", 2, 1), ("zero3", 2, 0.5), ("hsdp", 4, 0.5)],
+    ("name", "strategy", "processes", "share"),
+    [
+        pytest.param(name, *layout, marks=[full] * (name == "lora" and layout[0] in ("zero2", "hsdp")))
+        for name in ("gpt2", "lora")
+        for layout in [("ddp", 2, 1), ("fsdp", 2, 0.5), ("zero2", 2, 1), ("zero3", 2, 0.5), ("hsdp", 4, 0.5)]
+    ],
 )
 def test_every_strategy_learns_what_one_process_learns(tmp_path, name, strategy, processes, share):
     status = compare(tmp_path, name, processes, [f"parallel.strategy={strategy}"])
@@ -68,7 +71,7 @@ def test_a_rank_without_any_label_keeps_step_with_the_others(tmp_path, strategy)
     ("name", "processes", "strategy"),
     [
         ("llama", 2, "ddp"),
-        ("lora", 2, "fsdp"),
+        pytest.param("lora", 2, "fsdp", marks=full),
         pytest.param("qwen3", 2, "ddp", marks=full),
         pytest.param("llama", 4, "ddp", marks=full),
         pytest.param("lora", 4, "fsdp", marks=full),
@@ -86,7 +89,7 @@ def test_tensor_parallelism_splits_the_layers(tmp_path, name, processes, strateg
     ("name", "processes", "strategy"),
     [
         ("gpt2", 1, "fsdp"),
-        ("lora", 2, "zero3"),
+        pytest.param("lora", 2, "zero3", marks=full),
         *(pytest.param(name, 2, kind, marks=full) for name in ("gpt2", "lora") for kind in ("fsdp", "zero2")),
         pytest.param("gpt2", 1, "zero3", marks=full),
         pytest.param("gpt2", 4, "hsdp", marks=full),
@@ -122,6 +125,7 @@ def test_qlora_learns_the_same_on_two_processes(tmp_path, kind, strategy):
     assert status.parameters_on_rank0 == status.parameters // (2 if strategy == "fsdp" else 1)
 
 
+@full
 def test_qlora_in_bf16_is_the_same_sharded_or_not(tmp_path):
     recipe = sft_recipe(tmp_path, dtype=torch.bfloat16, attention_bias=True)
     # One block has no adapter, and so nothing to train.

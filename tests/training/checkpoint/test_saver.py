@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -34,7 +35,10 @@ def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(tm
     run = train_here(recipe, *settings, callbacks=[AfterStep({6: trained_on.set})])
     assert order == [3, 3, 3, 6, 6, 6, 8, 8, 8]
     for name, content in snapshot(Path(expected) / "checkpoints").items():
-        assert name.endswith("manifest.json") or (Path(run) / "checkpoints" / name).read_bytes() == content
+        pair = [content, (Path(run) / "checkpoints" / name).read_bytes()]
+        if name.endswith("state.json"):
+            pair = [re.sub(rb'"seconds": .*', b"", each) for each in pair]  # The time taken differs by design.
+        assert name.endswith("manifest.json") or pair[0] == pair[1]
 
 
 @pytest.fixture

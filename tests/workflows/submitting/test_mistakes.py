@@ -159,6 +159,7 @@ def test_an_offline_array_cannot_download(login, slurm, web):
     assert_refused(login, slurm, ["data.train", "offline", "text.txt"], *arguments, offline=True)
 
 
+@pytest.mark.full
 def test_a_base_model_in_a_bucket_does_not_load_offline(login, slurm, s3_url):
     base = train_here(login.recipe, "training.max_steps=1", output_dir=f"{s3_url}/base")
     arguments = [f"model.name={base}", "model.config=null", "tokenizer=null"]

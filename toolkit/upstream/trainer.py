@@ -21,7 +21,7 @@ class SteppingTrainer(Trainer):
 
     def clip_gradients(self) -> torch.Tensor | None:
         """Clip and return the norm, or return None to leave both to Trainer."""
-        raise NotImplementedError
+        return None
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         norm = self.clip_gradients()

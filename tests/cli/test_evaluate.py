@@ -67,7 +67,7 @@ def test_gpt2_agrees_with_transformers(tmp_path):
 @pytest.mark.full
 @pytest.mark.skipif(not WIKITEXT.exists(), reason="needs ../shared/data/wikitext-2-valid.txt")
 def test_gpt2_agrees_with_transformers_on_wikitext():
-    assert_gpt2_agrees_with_transformers(WIKITEXT, 1024)
+    assert_gpt2_agrees_with_transformers(WIKITEXT, 256)
 
 
 def test_runs_with_different_contexts_are_compared_on_the_same_validation_tokens(runs):

@@ -27,7 +27,7 @@ data:
 
 training:
   global_batch_size: 16
-  max_steps: 180
+  max_steps: 200
   optim: muon
   muon_momentum: 0.8
   adam_beta1: 0.7

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class ToolkitError(Exception):
         # All arguments go to the base class so that the error survives pickling between processes.
         super().__init__(place, cause, remedy, more)
         self.problems = [Problem(place, cause, remedy), *more]
+
+    @classmethod
+    def of(cls, problems: Sequence[Problem]) -> Self:
+        first, *more = problems
+        return cls(first.place, first.cause, first.remedy, more)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))

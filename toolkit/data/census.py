@@ -62,8 +62,7 @@ def take_census(recipe: Recipe, tokenizer: "PreTrainedTokenizerBase") -> Census:
         sampler = _Sampler(recipe, Encoder(tokenizer, recipe.task), Path(scratch), missing)
         train, validation = map(sampler.side, sides)
         if sampler.problems:
-            first, *more = sampler.problems
-            raise InputError(first.place, first.cause, first.remedy, more)
+            raise InputError.of(sampler.problems)
         plan = Plan(recipe, train, validation)
         sampled = plan.summary(plan.build(Path(scratch) / "layout")).train
     factor = sum(sampler.tokens[source.place] for source in train) / sum(source.tokens for source in train)

@@ -108,8 +108,7 @@ class _Config:
 
     def raise_problems(self) -> None:
         if self._problems:
-            first, *more = self._problems
-            raise InputError(first.place, first.cause, first.remedy, more)
+            raise InputError.of(self._problems)
 
     def refuse_unsupported(self) -> None:
         for variable, (name, accepted, remedy) in _FIXED.items():

@@ -73,9 +73,8 @@ class Failure(BaseModel):
         return self.model_copy(update={"problems": problems})
 
     def as_error(self) -> ToolkitError:
-        first, *more = self.problems
         kind = InputError if self.is_input else Interrupted if self.is_interruption else RunError
-        return kind(first.place, first.cause, first.remedy, more)
+        return kind.of(self.problems)
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:

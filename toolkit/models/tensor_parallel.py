@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import (
 from transformers import PreTrainedConfig
 
 from toolkit.errors import InputError
+from toolkit.recipe.parallel import check_divisible
 
 _BLOCK = "layers.*."
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
@@ -42,9 +43,8 @@ def check_splittable(config: PreTrainedConfig, ways: int) -> None:
             "Remove it, and shard the model with parallel.strategy: fsdp.",
         )
     for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
-        if (count := getattr(text, key, None)) and count % ways:
-            cause = f"the model's {key} of {count} cannot be split {ways} ways."
-            raise InputError("parallel.tensor", cause, f"Choose a divisor of {count}.")
+        if count := getattr(text, key, None):
+            check_divisible(key, count, ways)
 
 
 def split_block(block: nn.Module, config: PreTrainedConfig, mesh: DeviceMesh) -> None:

@@ -120,5 +120,4 @@ class Findings:
 
 def _raise(problems: list[Problem]) -> None:
     if problems:
-        first, *more = problems
-        raise InputError(first.place, first.cause, first.remedy, more)
+        raise InputError.of(problems)

@@ -99,7 +99,7 @@ def _merge_layers(layers: list[list[Node]], findings: Findings) -> Node:
 
 
 def _one_error(problems: list[Problem]) -> InputError:
-    first, *more = (Problem(*map(without_secrets, astuple(problem))) for problem in problems[:_MOST_PROBLEMS])
+    shown = [Problem(*map(without_secrets, astuple(problem))) for problem in problems[:_MOST_PROBLEMS]]
     if hidden := problems[_MOST_PROBLEMS:]:
-        more.append(Problem("recipe", f"Further problems are not shown: {len(hidden)}.", "Correct those above first."))
-    return InputError(first.place, first.cause, first.remedy, more)
+        shown.append(Problem("recipe", f"Further problems are not shown: {len(hidden)}.", "Correct those above first."))
+    return InputError.of(shown)

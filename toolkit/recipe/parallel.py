@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
+from toolkit.errors import InputError
 from toolkit.recipe.section import Section
 
 Strategy = Literal["ddp", "fsdp", "hsdp", "zero2", "zero3"]
@@ -20,3 +21,10 @@ class ParallelConfig(Section):
     """Split each layer among this many processes, for architectures that have a plan for it."""
     offload: bool = False
     """Keep the sharded state in host memory, and step the optimizer there."""
+
+
+def check_divisible(key: str, count: int, ways: int) -> None:
+    """`key` is a size in the model's config that `parallel.tensor` splits."""
+    if count % ways:
+        cause = f"the model's {key} of {count} cannot be split {ways} ways."
+        raise InputError("parallel.tensor", cause, f"Choose a divisor of {count}.")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from toolkit.errors import InputError, Problem
+from toolkit.errors import InputError
 from toolkit.recipe.dialect import Dialect, Normalizer
 from toolkit.recipe.duration import Duration, seconds_in
 from toolkit.recipe.layers import read_files
@@ -137,7 +137,7 @@ def read_site(site: str | Path, flags: Mapping[str, int | str | None] | None = N
     try:
         files = read_files(_locate(str(site)), BUNDLED_SITES, findings)
     except InputError as error:
-        raise _one_error([*findings.problems, *error.problems]) from None
+        raise InputError.of([*findings.problems, *error.problems]) from None
     given = {key: Node(v, f"--{key.replace('_', '-')}") for key, v in (flags or {}).items() if v is not None}
     for layer, part in enumerate([*files, Node(given, files[-1].place)]):
         part = Normalizer(SITE_DIALECT, layer, findings).normalize(part, SITE_DIALECT.shape)
@@ -145,7 +145,7 @@ def read_site(site: str | Path, flags: Mapping[str, int | str | None] | None = N
     check_site(root, findings)
     checked = validate(root, Site, findings)
     if checked is None or findings.problems:
-        raise _one_error(findings.problems)
+        raise InputError.of(findings.problems)
     return LoadedSite(checked, Path(files[-1].place), replace(root, place=files[-1].place))
 
 
@@ -154,8 +154,3 @@ def _locate(name: str) -> str:
         return str(profile)
     local = LOCAL_SITES / f"{name.removesuffix('.yaml')}.yaml"
     return str(local) if "/" not in name and not Path(name).is_file() and local.is_file() else name
-
-
-def _one_error(problems: list[Problem]) -> InputError:
-    first, *more = problems
-    return InputError(first.place, first.cause, first.remedy, more)

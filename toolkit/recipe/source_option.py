@@ -25,8 +25,7 @@ def read_source(text: str, place: str) -> Source:
     node = Normalizer(_DIALECT, 0, findings).normalize(parse_yaml(text, lambda _: place, findings), _DIALECT.shape)
     source = validate(expand_all(node, _DIALECT.shape, findings), Source, findings)
     if source is None or findings.problems:
-        first, *more = findings.problems
-        raise InputError(first.place, first.cause, first.remedy, more)
+        raise InputError.of(findings.problems)
     if source.weight is not None:
         raise InputError(place, "Every token is evaluated once, so `weight` would do nothing.", "Remove it.")
     return source

@@ -49,8 +49,7 @@ def check_destinations(recipe: Recipe, *, restart: bool) -> None:
     """A job that has waited in the queue again goes on training, since the result can be delivered later."""
     problems = destination_problems(recipe, restart=restart and not is_requeued())
     if problems and not is_requeued():
-        first, *more = problems
-        raise InputError(first.place, first.cause, first.remedy, more)
+        raise InputError.of(problems)
     for problem in problems:
         warn(f"{problem} Training goes on.")
 

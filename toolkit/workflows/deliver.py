@@ -48,8 +48,7 @@ def deliver(recipe: Recipe) -> None:
             later = f"To push without the recipe: {_push_command(folder, export, hub)}"
             problems += [replace(problem, remedy=f"{problem.remedy}\n  {later}") for problem in error.problems]
     if problems:
-        first, *more = problems
-        raise RunError(first.place, first.cause, first.remedy, more)
+        raise RunError.of(problems)
 
 
 def _merge_in_place(folder: RunFolder, choice: Choice) -> None:

@@ -89,7 +89,7 @@ def prepare_on_site(recipe: str, overrides: Sequence[str], site: str, shard: tup
     findings = Findings()
     visit = visit_site(recipe, overrides, site, {}, findings, queues=False)
     if visit is None:
-        raise refusal(findings)
+        raise InputError.of(findings.errors)
     if not findings.errors:
         task = Task(freeze(visit.recipe.recipe), prepares="all", shard=shard)
         merge(findings, perform_in(visit.entrance, task))
@@ -157,11 +157,6 @@ def out_of_reach(recipe: Recipe, site: Site) -> Iterator[Problem]:
     if recipe.hub:
         remedy = f"Remove `hub` (hub=null). Afterwards, on the login node: toolkit push RUN {recipe.hub.repo}"
         yield Problem("hub", cause.format("the Hub"), remedy)
-
-
-def refusal(findings: Findings) -> InputError:
-    first, *more = findings.errors
-    return InputError(first.place, first.cause, first.remedy, more)
 
 
 def merge(findings: Findings, more: Findings) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from toolkit.console import say, warn
-from toolkit.errors import Problem
+from toolkit.errors import InputError, Problem
 from toolkit.launch.slurm import scheduler
 from toolkit.launch.slurm.array import array_options
 from toolkit.launch.slurm.entrance import is_in_apptainer
@@ -18,7 +18,7 @@ from toolkit.recipe.site import read_site
 from toolkit.runs.folder import RunFolder
 from toolkit.storage import without_secrets
 from toolkit.workflows.handing_in import JobArray, Submission, job_name, refuse_if_taken
-from toolkit.workflows.site_check import Flags, Visit, merge, out_of_reach, refusal, sbatch_environment, visit_site
+from toolkit.workflows.site_check import Flags, Visit, merge, out_of_reach, sbatch_environment, visit_site
 from toolkit.workflows.site_task import exported, perform_in
 
 
@@ -38,7 +38,7 @@ def submit(request: Request) -> str:
     findings = Findings()
     visit = visit_site(request.recipe, request.overrides, request.site, request.flags, findings)
     if visit is None:
-        raise refusal(findings)
+        raise InputError.of(findings.errors)
     recipe, site = visit.recipe.recipe, visit.site.site
     findings.problems += [*out_of_reach(recipe, site), *_obstacles(visit, request)]
     with findings.collecting():

@@ -16,6 +16,7 @@ from toolkit.launch.tpu.notes import Notes, Order, read_notes, write_notes
 from toolkit.launch.tpu.setting_up import SetUp, bucket_name
 from toolkit.launch.tpu.slices import Slice, slice_of
 from toolkit.recipe.load import LoadedRecipe
+from toolkit.recipe.parallel import check_divisible
 from toolkit.recipe.schema import Recipe
 from toolkit.storage import is_url
 from toolkit.training.placement import Placement
@@ -167,9 +168,8 @@ def _check_fit(recipe: Recipe, kind: Slice) -> None:
     check_xla(recipe, Placement(recipe.parallel, size=kind.hosts, nodes=kind.hosts, chips=kind.chips))
     ways = recipe.parallel.tensor
     for key in _SPLIT_SIZES:
-        if isinstance(count := recipe.model.config.get(key), int) and count % ways:
-            cause = f"the model's {key} of {count} cannot be split {ways} ways."
-            raise InputError("parallel.tensor", cause, f"Choose a divisor of {count}.")
+        if isinstance(count := recipe.model.config.get(key), int):
+            check_divisible(key, count, ways)
 
 
 def _check_running(hosts: Hosts, answers: Sequence[Answer], launch_id: str) -> None:

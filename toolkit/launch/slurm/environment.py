@@ -96,10 +96,14 @@ def _python_environment(site: Site, offline: bool) -> list[str]:
     return lines
 
 
+def all_binds(container: Container) -> list[str]:
+    """The profile's, after those that every job gets."""
+    return ["$PWD", *(["$HOME"] if container.runtime == "docker" else []), *container.binds]
+
+
 def _binds(container: Container) -> list[str]:
     """Lines that fill the array `binds`."""
-    written = ["$PWD", *(["$HOME"] if container.runtime == "docker" else []), *container.binds]
-    binds = [[word(part) for part in bind.removesuffix(":rw").split(":")] for bind in written]
+    binds = [[word(part) for part in bind.removesuffix(":rw").split(":")] for bind in all_binds(container)]
     if container.runtime == "apptainer":
         return [_SHOW, *(f"show {' '.join(parts)}" for parts in binds)]
     return [f"binds=({' '.join(':'.join(parts * 2 if len(parts) == 1 else parts) for parts in binds)})"]

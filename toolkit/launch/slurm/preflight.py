@@ -10,7 +10,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 
 from toolkit.errors import Problem
-from toolkit.launch.slurm.scheduler import Options, Refusal, ask, objection
+from toolkit.launch.slurm.scheduler import Options, Refusal, as_arguments, ask, objection
 from toolkit.recipe.site import LoadedSite
 
 _EMPTY_JOB = "#!/bin/sh\n"
@@ -46,7 +46,7 @@ def refused_options(loaded: LoadedSite, options: Options, environment: Mapping[s
             return problems or [Problem(str(loaded.path), f"SLURM refuses the job: {words}", remedy)]
         value = remaining.pop(name)
         place = f"${_VARIABLES[name]}" if name in exported else _place(loaded, name)
-        option = f"--{name}" if value is None else f"--{name}={value}"
+        (option,) = as_arguments({name: value})
         problem = Problem(place, f"SLURM refuses {option}: {words}", _remedy(name, remaining.get("partition")))
         if all(earlier.place != place for earlier in problems):
             problems.append(problem)

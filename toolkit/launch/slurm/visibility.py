@@ -8,6 +8,7 @@ from typing import Any
 
 from toolkit.errors import Problem
 from toolkit.launch.slurm.entrance import Entrance, answer_in
+from toolkit.launch.slurm.environment import all_binds
 from toolkit.launch.slurm.prerequisites import expanded
 from toolkit.launch.slurm.probe import describe_path
 from toolkit.launch.slurm.survey import ask_probe
@@ -57,7 +58,7 @@ def unseen_within(entrance: Entrance, uses: Sequence[Use]) -> Iterator[Problem]:
 
 def unbound(container: Container, uses: Sequence[Use], variables: Mapping[str, str]) -> Iterator[Problem]:
     """By the profile alone, for a container that cannot be entered here."""
-    binds = [bind.split(":") for bind in ("$PWD", *(["$HOME"] * (container.runtime == "docker")), *container.binds)]
+    binds = [bind.split(":") for bind in all_binds(container)]
     shown = [(expanded(parts[:2][-1], variables), parts[2:] == ["ro"]) for parts in binds]
     for use in uses:
         if not any(top and Path(use.path).is_relative_to(top) and not (ro and use.is_written) for top, ro in shown):

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from toolkit.errors import InputError
+from toolkit.recipe.parallel import check_divisible
 from toolkit.training.xla.grid import SHARD, TENSOR, Grid, Spec
 
 _GPT2_PLAN = {"attn.c_attn": "colwise", "attn.c_proj": "rowwise", "mlp.c_fc": "colwise", "mlp.c_proj": "rowwise"}
@@ -26,9 +27,8 @@ def check_splittable(config: PreTrainedConfig, ways: int) -> None:
         cause = f"{config.model_type} has no plan for tensor parallelism."
         raise InputError("parallel.tensor", cause, "Remove it, and shard the model with parallel.strategy: fsdp.")
     for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "n_inner"):
-        if (count := getattr(config.get_text_config(), key, None)) and count % ways:
-            cause = f"the model's {config.attribute_map.get(key, key)} of {count} cannot be split {ways} ways."
-            raise InputError("parallel.tensor", cause, f"Choose a divisor of {count}.")
+        if count := getattr(config.get_text_config(), key, None):
+            check_divisible(config.attribute_map.get(key, key), count, ways)
 
 
 def block_spec(grid: Grid, config: PreTrainedConfig, name: str, layer: nn.Module, shape: tuple[int, ...]) -> Spec:

@@ -17,8 +17,7 @@ ATTENTION_KINDS = ("full_attention", "sliding_attention")
 def check_xla(recipe: Recipe, placement: Placement) -> None:
     """Raises one error with every problem. `placement` has the number of `chips`, and a process for each host."""
     if problems := [*_refused_settings(recipe, placement), *_misfits(placement)]:
-        first, *more = problems
-        raise InputError(first.place, first.cause, first.remedy, more)
+        raise InputError.of(problems)
 
 
 def _refused_settings(recipe: Recipe, placement: Placement) -> Iterator[Problem]:

@@ -44,7 +44,7 @@ def train(
 
 
 def status(run: PathOrName) -> "Status":
-    """What `toolkit status --json` prints, as attributes."""
+    """The run's state, progress, checkpoints, latest losses and SLURM job."""
     from toolkit.runs.folder import RunFolder
     from toolkit.workflows.jobs import run_status
 
